@@ -1,0 +1,2 @@
+//! The `onceq` command.
+fn main() {}

@@ -1,0 +1,1 @@
+//! The conformance suite of onceq: scenarios, faults, checker and reports.

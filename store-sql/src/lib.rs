@@ -1,0 +1,1 @@
+//! The ledger, waiting messages and outbox of onceq, on Postgres and SQLite.
