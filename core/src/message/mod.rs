@@ -171,6 +171,11 @@ impl Message {
         }
     }
 
+    /// The sequence key, if a store can index it.
+    pub(crate) fn usable_sequence_key(&self) -> Option<&str> {
+        self.sequence_key.as_deref().filter(|key| is_usable_key(key))
+    }
+
     /// The same for copies of one message, and for nothing else. It covers more than the id, so that a
     /// producer that reuses an id loses nothing when copies merge. Stores keep it: never change the rule.
     pub fn identity(&self) -> Uuid {
@@ -195,6 +200,10 @@ impl Message {
 
 pub(crate) fn fresh_id() -> String {
     Uuid::new_v4().hyphenated().encode_lower(&mut Uuid::encode_buffer()).to_owned()
+}
+
+pub(crate) fn is_usable_key(key: &str) -> bool {
+    !key.is_empty() && check_text("key", key, Message::MAX_KEY_BYTES).is_ok()
 }
 
 fn check_text(field: &str, value: &str, max_bytes: usize) -> Result<()> {

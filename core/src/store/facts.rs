@@ -7,6 +7,7 @@ use std::time::Duration;
 use uuid::Uuid;
 
 use super::{Decision, Lease, OutboxEntry};
+use crate::message::is_usable_key;
 use crate::{Error, Message, Result, Verdict};
 
 /// A message as the store indexes it.
@@ -20,6 +21,27 @@ pub struct Subject {
     pub effect_key: String,
     /// Its sequence key, on an ordered queue.
     pub key: Option<String>,
+}
+
+impl Subject {
+    /// Even a message whose envelope no store could index gets a subject, so that it reaches review.
+    pub(crate) fn of(message: &Message, identity: Uuid, ordered: bool) -> Self {
+        let effect_key = &message.effect_key;
+        Self {
+            identity,
+            id: indexed_id(&message.id),
+            effect_key: if is_usable_key(effect_key) {
+                effect_key.clone()
+            } else {
+                format!("onceq:{identity}")
+            },
+            key: message.usable_sequence_key().filter(|_| ordered).map(Into::into),
+        }
+    }
+}
+
+pub(crate) fn indexed_id(id: &str) -> String {
+    id[..id.floor_char_boundary(Message::MAX_NAME_BYTES)].replace('\0', "?")
 }
 
 /// Everything that decides what happens to a message.

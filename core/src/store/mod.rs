@@ -11,11 +11,13 @@ mod records;
 
 use std::any::Any;
 use std::fmt::Debug;
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 pub use uuid::Uuid;
 
+pub(crate) use facts::indexed_id;
 pub use facts::{
     Change, Changes, Facts, Head, KeyChange, Ledger, LedgerChange, Line, Place, Row, RowChange, State,
     Subject,
@@ -88,6 +90,24 @@ pub trait Store: Debug + Send + Sync + 'static {
     /// A number that changes soon after any process commits an outbox entry. It waits until that number
     /// differs from `seen`. It may change for no reason, and may miss entries: the relay also polls.
     async fn outbox_changed(&self, seen: u64) -> u64;
+}
+
+/// A store, or a shared one whose type is only known at run time.
+pub trait IntoStore {
+    /// The store, with its type erased.
+    fn into_store(self) -> Arc<dyn Store>;
+}
+
+impl<S: Store> IntoStore for S {
+    fn into_store(self) -> Arc<dyn Store> {
+        Arc::new(self)
+    }
+}
+
+impl IntoStore for Arc<dyn Store> {
+    fn into_store(self) -> Arc<dyn Store> {
+        self
+    }
 }
 
 /// A store whose transaction a handler can write its effect in.

@@ -1,0 +1,96 @@
+//! Suspects run alone. With no store they wait in the queue's isolation part, and are taken from it only
+//! while nothing else runs, so that the broker's record of that delivery is the record of a start.
+
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use tokio::sync::{RwLock, RwLockReadGuard, RwLockWriteGuard};
+use tokio::time::{Instant, timeout};
+
+use super::engine::Engine;
+use super::job::Job;
+use super::rule::SUSPECT_AFTER;
+use crate::Result;
+use crate::backend::Part;
+use crate::link::Link;
+use crate::window::Window;
+
+/// Bounds how long suspects wait whose own worker never comes back.
+const LONGEST_LOOK: Duration = Duration::from_secs(300);
+
+/// The consumers that one crash takes down together. While a suspect runs, no other handler of theirs does.
+#[derive(Clone, Debug, Default)]
+pub struct Process(Arc<RwLock<()>>);
+
+impl Process {
+    /// This operating-system process. [`Process::default`] makes an imaginary one.
+    pub fn current() -> Self {
+        static CURRENT: LazyLock<Process> = LazyLock::new(Process::default);
+        CURRENT.clone()
+    }
+
+    pub(super) async fn share(&self) -> RwLockReadGuard<'_, ()> {
+        self.0.read().await
+    }
+
+    pub(super) async fn alone(&self) -> RwLockWriteGuard<'_, ()> {
+        self.0.write().await
+    }
+}
+
+impl Engine {
+    /// Looks often just after a start, when a dead worker's suspect is about to come back, and ever more
+    /// rarely while nothing turns up.
+    pub(super) async fn try_suspects(self: Arc<Self>) {
+        let (queue, lease) = (&self.settings.queue, self.settings.policy.lease);
+        let mut last_seen = Instant::now();
+        // Counts may lag, so they do not overrule what this worker has just sent.
+        let mut just_sent = false;
+        let any_counted =
+            || async { queue.bus().backend().count(queue.address()).await.is_ok_and(|c| c.isolated > 0) };
+        loop {
+            if just_sent || self.stopping.run_until_cancelled(any_counted()).await == Some(true) {
+                last_seen = Instant::now();
+                if let Err(error) = self.empty_isolation().await {
+                    tracing::warn!(queue = queue.name(), %error, "cannot take suspects now");
+                }
+            }
+            let pause = (last_seen.elapsed() / 4).min(LONGEST_LOOK).max(lease / 8);
+            let sent = timeout(pause, self.suspects_sent.notified());
+            let Some(sent) = self.stopping.run_until_cancelled(sent).await else { return };
+            just_sent = sent.is_ok();
+        }
+    }
+
+    async fn empty_isolation(&self) -> Result<()> {
+        let (queue, intake) = (&self.settings.queue, self.settings.intake(Part::Isolation));
+        let window = Arc::new(Window::new(1, usize::MAX));
+        let ready =
+            async { (Link::open(queue, &intake, window.clone()).await, self.settings.process.alone().await) };
+        let Some((link, _alone)) = self.stopping.run_until_cancelled(ready).await else { return Ok(()) };
+        let link = link?;
+        while !self.stopping.is_cancelled()
+            && let Some(arrival) = link.receive(1).await?.pop()
+        {
+            let (crashes, starts) = (arrival.delivery_count - 1, arrival.message.progress.starts);
+            let mut job = Job::delivered(arrival, &self.settings);
+            job.case.starts = starts.max(SUSPECT_AFTER).saturating_add(crashes);
+            self.settings.monitor.received(1);
+            let runs = crashes == 0
+                && job.case.result.is_none()
+                && self.settings.store.is_none()
+                && self.settings.policy.conviction(&job.case).is_none();
+            // Otherwise it goes round again with its crashes written on it, or to the store, or to review.
+            if runs {
+                self.run(vec![job]).await
+            } else {
+                self.record(vec![job]).await
+            }
+            // The next suspect may be the killer, so the broker must have this one's outcome first.
+            if timeout(intake.lease, window.wait_for_room()).await.is_err() {
+                break;
+            }
+        }
+        link.close().await
+    }
+}

@@ -1,0 +1,4 @@
+//! The engine through its public interface, on the memory broker and store and on virtual time.
+
+mod handlers;
+mod support;

@@ -1,0 +1,64 @@
+//! A task and a bench that the tests share.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use onceq_core::memory::{MemoryBroker, MemoryStore};
+use onceq_core::{Bus, Consumer, Process, Queue, Task};
+use serde::{Deserialize, Serialize};
+
+pub(crate) const QUIET: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Change {
+    pub(crate) account: String,
+    pub(crate) number: u64,
+}
+
+impl Task for Change {
+    const KIND: &str = "account.change";
+    const SCHEMA: &str = "1";
+
+    fn effect_key(&self) -> String {
+        format!("{}{}", self.account, self.number)
+    }
+
+    fn sequence_key(&self) -> Option<String> {
+        Some(self.account.clone())
+    }
+
+    fn sequence(&self) -> Option<u64> {
+        Some(self.number)
+    }
+}
+
+pub(crate) fn change(account: &str, number: u64) -> Change {
+    Change { account: account.into(), number }
+}
+
+pub(crate) struct Bench {
+    pub(crate) queue: Queue,
+    pub(crate) store: MemoryStore,
+}
+
+impl Bench {
+    pub(crate) async fn new(ordered: bool) -> Self {
+        let bus = Bus::new(Arc::new(MemoryBroker::default()), "test").unwrap();
+        let queue = if ordered { bus.ordered_queue("changes").await } else { bus.queue("changes").await };
+        Self { queue: queue.unwrap(), store: MemoryStore::default() }
+    }
+
+    pub(crate) async fn publish(&self, changes: &[(&str, u64)]) {
+        for (account, number) in changes {
+            self.queue.publish(&change(account, *number)).await.unwrap();
+        }
+    }
+
+    pub(crate) fn plain(&self) -> Consumer {
+        self.queue.consumer().process(Process::default())
+    }
+
+    pub(crate) fn stored(&self) -> Consumer<MemoryStore> {
+        self.plain().store(self.store.clone())
+    }
+}
