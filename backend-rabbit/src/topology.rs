@@ -1,0 +1,226 @@
+//! Creates, surveys, counts and deletes the physical queues. Only surveys and counts use the
+//! Management API, and only if there is one.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::time::Duration;
+
+use futures_util::future::try_join_all;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use lapin::options::{ExchangeDeclareOptions, QueueBindOptions, QueueDeclareOptions, QueueDeleteOptions};
+use lapin::types::FieldTable;
+use lapin::{Channel, ExchangeKind, Queue};
+use onceq_core::backend::{Address, Counts, Part, Survey};
+use onceq_core::{Error, ErrorKind, Result};
+
+use crate::drift;
+use crate::failure::{answer, found};
+use crate::layout::{Profile, all_names, exchange, is_own, names, short};
+use crate::link::Link;
+use crate::management::{Management, QueueInfo};
+
+/// By default a queue reports every five seconds, and the API collects the reports every five.
+const STATISTICS_AGE: Duration = Duration::from_secs(10);
+const PARALLEL_SURVEYS: usize = 8;
+
+#[derive(Debug)]
+pub(crate) struct Topology {
+    link: Link,
+    management: Option<Management>,
+    profile: Profile,
+}
+
+/// A passive declare. If the queue is missing, the broker closes the channel.
+pub(crate) async fn look_up(channel: &Channel, name: &str) -> Result<Queue> {
+    let passive = QueueDeclareOptions { passive: true, ..Default::default() };
+    answer(channel.queue_declare(short(name)?, passive, FieldTable::default())).await
+}
+
+impl Topology {
+    pub(crate) fn new(link: Link, management: Option<Management>, profile: Profile) -> Self {
+        Self { link, management, profile }
+    }
+
+    pub(crate) fn management(&self) -> Option<&Management> {
+        self.management.as_ref()
+    }
+
+    pub(crate) async fn close(&self) {
+        self.link.close().await;
+    }
+
+    pub(crate) async fn exists(&self, queue: &Address) -> Result<bool> {
+        for name in names(queue, Part::Main) {
+            if self.probe(&name).await?.is_some() {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// The main part comes last, so that whoever sees it finds the others ready.
+    pub(crate) async fn create(&self, queue: &Address, parts: &[Part]) -> Result<()> {
+        let exchange = exchange(queue.namespace());
+        for &part in parts.iter().rev() {
+            let arguments = self.profile.arguments(queue, part);
+            try_join_all(names(queue, part).iter().map(|name| async {
+                let declared = self.declare(&exchange, name, arguments.clone()).await;
+                declared.map_err(|error| error.context(format_args!("cannot create {}", *name)))
+            }))
+            .await?;
+        }
+        Ok(())
+    }
+
+    /// A step with no main part behind it would take messages that never come out.
+    pub(crate) async fn create_step(&self, queue: &Address, step: Part) -> Result<()> {
+        let main = queue.name(Part::Main);
+        let exists = look_up(&self.link.channel().await?, &main).await;
+        exists.map_err(|error| error.context(format_args!("cannot delay a message for {main}")))?;
+        self.create(queue, &[step]).await
+    }
+
+    async fn declare(&self, exchange: &str, name: &str, arguments: FieldTable) -> Result<()> {
+        let none = FieldTable::default;
+        let mut channel = self.link.channel().await?;
+        let durable = ExchangeDeclareOptions { durable: true, ..Default::default() };
+        answer(channel.exchange_declare(exchange.into(), ExchangeKind::Direct, durable, none())).await?;
+        let declared = answer(channel.queue_declare(name.into(), QueueDeclareOptions::durable(), arguments));
+        if let Err(error) = declared.await {
+            // A queue with other arguments stays as it is, but still needs its binding.
+            if error.kind() != ErrorKind::Refused || self.probe(name).await?.is_none() {
+                return Err(error);
+            }
+            channel = self.link.channel().await?;
+        }
+        let options = QueueBindOptions::default();
+        answer(channel.queue_bind(name.into(), exchange.into(), name.into(), options, none())).await
+    }
+
+    pub(crate) async fn delete(&self, queue: &Address) -> Result<()> {
+        let channel = self.link.channel().await?;
+        for (_, name) in all_names(queue).into_iter().filter(|(part, _)| is_own(queue, *part)) {
+            let deleted = answer(channel.queue_delete(short(&name)?, QueueDeleteOptions::default())).await;
+            deleted.map_err(|error| error.context(format_args!("cannot delete {name}")))?;
+        }
+        Ok(())
+    }
+
+    /// Refuses to treat someone else's queue as ordered unless it serves one consumer at a time.
+    pub(crate) async fn require_order(&self, queue: &Address) -> Result<()> {
+        let Some(existing) = queue.existing.as_ref().filter(|_| queue.ordered) else { return Ok(()) };
+        let refuse = |why| Error::invalid(format!("cannot consume {} in order: {why}", existing.name));
+        let management = self.management().ok_or_else(|| {
+            refuse("add the option `management`, so that its x-single-active-consumer can be checked")
+        })?;
+        match management.queue(&existing.name).await? {
+            Some(info) if info.arguments.get("x-single-active-consumer") != Some(&true.into()) => {
+                Err(refuse("it was declared without x-single-active-consumer"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) async fn survey(&self, queues: &[Address]) -> Result<Vec<Survey>> {
+        self.link.ensure_open()?;
+        let Some(management) = &self.management else {
+            let surveys: Vec<_> = queues.iter().map(|queue| self.survey_by_probes(queue)).collect();
+            return stream::iter(surveys).buffered(PARALLEL_SURVEYS).try_collect().await;
+        };
+        let listed = management.queues().await?;
+        let listed: HashMap<_, _> = listed.iter().map(|info| (info.name.as_str(), info)).collect();
+        let mut bound = HashMap::new();
+        for namespace in queues.iter().map(Address::namespace).collect::<BTreeSet<_>>() {
+            let bindings = management.bindings(&exchange(namespace)).await?.map(|bindings| {
+                let own = bindings.into_iter().filter(|binding| {
+                    binding.destination_type == "queue" && binding.destination == binding.routing_key
+                });
+                own.map(|binding| binding.destination).collect::<HashSet<_>>()
+            });
+            bound.insert(namespace, bindings);
+        }
+        Ok(queues
+            .iter()
+            .map(|queue| self.compare(queue, &listed, bound[queue.namespace()].as_ref()))
+            .collect())
+    }
+
+    fn compare(
+        &self,
+        queue: &Address,
+        listed: &HashMap<&str, &QueueInfo>,
+        bound: Option<&HashSet<String>>,
+    ) -> Survey {
+        let mut survey = Survey::default();
+        let exchange = exchange(queue.namespace());
+        if bound.is_none() && !queue.own_parts().is_empty() {
+            survey.missing.push(format!("exchange {exchange}"));
+        }
+        for (part, name) in all_names(queue) {
+            // A delay step and its binding are made by the publish that needs them.
+            let required = !matches!(part, Part::Delay(_));
+            match listed.get(name.as_str()) {
+                None if required => survey.missing.push(name),
+                None => {}
+                Some(info) if !is_own(queue, part) => {
+                    survey.drift.extend(drift::of_existing(info, queue.ordered));
+                }
+                Some(info) => {
+                    let profile = if required { self.profile } else { Profile::Quorum };
+                    survey.drift.extend(drift::of_own(info, &profile.arguments(queue, part)));
+                    if required && !bound.is_some_and(|bound| bound.contains(&name)) {
+                        survey.missing.push(format!("binding of {name} to {exchange}"));
+                    }
+                }
+            }
+        }
+        survey
+    }
+
+    async fn survey_by_probes(&self, queue: &Address) -> Result<Survey> {
+        let mut survey = Survey::default();
+        for (part, name) in all_names(queue) {
+            if !matches!(part, Part::Delay(_)) && self.probe(&name).await?.is_none() {
+                survey.missing.push(name);
+            }
+        }
+        Ok(survey)
+    }
+
+    pub(crate) async fn count(&self, queue: &Address) -> Result<Counts> {
+        self.link.ensure_open()?;
+        let mut counts = match self.management {
+            Some(_) => Counts { in_flight: Some(0), staleness: STATISTICS_AGE, ..Counts::default() },
+            None => Counts { partial: true, ..Counts::default() },
+        };
+        for (part, name) in all_names(queue) {
+            let mut held = 0;
+            if let Some(management) = &self.management {
+                // Asking here first spares the broker's log an error for each step that is not there.
+                let Some(info) = management.queue(&name).await? else { continue };
+                match info.messages.zip(info.messages_ready) {
+                    Some((all, ready)) => held = all.saturating_sub(ready),
+                    None => counts.partial = true,
+                }
+            }
+            let Some(live) = self.probe(&name).await? else { continue };
+            let ready = u64::from(live.message_count());
+            match part {
+                // What a step holds beyond its ready messages is on its way to the main part.
+                Part::Delay(_) => counts.delayed += ready + std::mem::take(&mut held),
+                Part::Isolation => counts.isolated += ready,
+                Part::Review => counts.review += ready,
+                Part::Main => {
+                    counts.ready += ready;
+                    counts.consumers = counts.consumers.max(Some(live.consumer_count().into()));
+                }
+            }
+            counts.in_flight = counts.in_flight.map(|sum| sum + held);
+        }
+        Ok(counts)
+    }
+
+    async fn probe(&self, name: &str) -> Result<Option<Queue>> {
+        let probed = async { found(look_up(&self.link.channel().await?, name).await) };
+        probed.await.map_err(|error| error.context(format_args!("cannot inspect {name}")))
+    }
+}
