@@ -22,6 +22,19 @@ pub struct Target {
     pub control: Option<Arc<dyn Control>>,
 }
 
+impl Target {
+    /// A server that is already running, and that the suite may not restart.
+    pub fn at(name: impl Into<String>, url: impl Into<String>) -> Self {
+        let (name, url) = (name.into(), url.into());
+        Self { name, url, launcher: Launcher::Url, emulator: false, server: None, control: None }
+    }
+
+    /// The broker that lives in this process.
+    pub fn memory() -> Self {
+        Self { launcher: Launcher::InProcess, ..Self::at("memory", "memory://") }
+    }
+}
+
 /// How a server was started.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "kebab-case")]
