@@ -8,7 +8,7 @@ use lapin::uri::AMQPUserInfo;
 use onceq_core::backend::ServerUrl;
 use onceq_core::{Error, ErrorKind, Result};
 use reqwest::{Certificate, Client, Identity, Method, RequestBuilder, Response, redirect};
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value, json};
 use url::Url;
@@ -51,6 +51,9 @@ pub struct QueueInfo {
     pub messages: Option<u64>,
     /// Messages that wait for a consumer.
     pub messages_ready: Option<u64>,
+    /// Its consumers, standing by or active. Only [`Management::queue`] counts them.
+    #[serde(default, deserialize_with = "length", rename = "consumer_details")]
+    pub consumers: Option<u64>,
 }
 
 /// A route from an exchange.
@@ -161,8 +164,7 @@ impl Management {
 
     /// One queue, if it exists.
     pub async fn queue(&self, name: &str) -> Result<Option<QueueInfo>> {
-        let request = self.request(Method::GET, &["queues", &self.vhost, name])?;
-        found(self.read(request.query(&[("columns", COLUMNS)])).await)
+        found(self.read(self.request(Method::GET, &["queues", &self.vhost, name])?).await)
     }
 
     /// All queues of the virtual host, in one request.
@@ -224,4 +226,8 @@ fn object<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Map<String, Valu
         Value::Object(object) => object,
         _ => Map::new(),
     })
+}
+
+fn length<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D::Error> {
+    Ok(Some(Vec::<IgnoredAny>::deserialize(deserializer)?.len() as u64))
 }

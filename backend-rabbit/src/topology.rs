@@ -193,10 +193,11 @@ impl Topology {
             None => Counts { partial: true, ..Counts::default() },
         };
         for (part, name) in all_names(queue) {
-            let mut held = 0;
+            let (mut held, mut consumers) = (0, None);
             if let Some(management) = &self.management {
                 // Asking here first spares the broker's log an error for each step that is not there.
                 let Some(info) = management.queue(&name).await? else { continue };
+                consumers = info.consumers;
                 match info.messages.zip(info.messages_ready) {
                     Some((all, ready)) => held = all.saturating_sub(ready),
                     None => counts.partial = true,
@@ -211,7 +212,8 @@ impl Topology {
                 Part::Review => counts.review += ready,
                 Part::Main => {
                     counts.ready += ready;
-                    counts.consumers = counts.consumers.max(Some(live.consumer_count().into()));
+                    // AMQP's figure includes cancelled consumers that still hold messages.
+                    counts.consumers = counts.consumers.max(consumers.or(Some(live.consumer_count().into())));
                 }
             }
             counts.in_flight = counts.in_flight.map(|sum| sum + held);
