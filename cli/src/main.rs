@@ -1,2 +1,90 @@
-//! The `onceq` command.
-fn main() {}
+//! The `onceq` program: reads the command line, runs one command, and turns its result into an exit status.
+
+mod options;
+mod output;
+mod signals;
+mod topology;
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::{CommandFactory, Parser, Subcommand};
+
+use crate::options::{Global, WrongUse};
+
+const FAILURE: u8 = 1;
+const WRONG_USE: u8 = 2;
+
+const EXAMPLES: &str = "\
+Examples:
+  export ONCEQ_BROKER=amqp://guest:guest@localhost ONCEQ_STORE=postgres://localhost/billing
+  onceq publish billing.reminders reminders.jsonl
+  onceq work billing.reminders -- ./send-reminder
+  onceq review list billing.reminders
+
+Exit status: 0 on success, 1 on failure, 2 on wrong use.";
+
+/// Task queues on RabbitMQ, Kafka and SQS: nothing lost, doubled or reordered
+#[derive(Parser)]
+#[command(name = "onceq", version, after_help = EXAMPLES, max_term_width = 110)]
+struct Cli {
+    #[command(flatten)]
+    global: Global,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Create queues on the broker
+    #[command(subcommand)]
+    Topology(topology::Command),
+    /// Print a completion script for a shell
+    #[command(after_help = "Example:\n  source <(onceq completions bash)")]
+    Completions {
+        /// The shell that will read the script
+        shell: clap_complete::Shell,
+    },
+}
+
+impl Command {
+    async fn run(self, global: &Global) -> Result<()> {
+        match self {
+            Self::Topology(command) => command.run(global).await,
+            Self::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "onceq", &mut script);
+                output::print(String::from_utf8_lossy(&script).trim_end())
+            }
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(help) if !help.use_stderr() => help.exit(),
+        Err(mistake) => {
+            // It quotes the arguments, and one of them may hold a password.
+            output::note(mistake.to_string().trim_end());
+            return WRONG_USE.into();
+        }
+    };
+    let Err(error) = run(cli) else { return ExitCode::SUCCESS };
+    output::note(format_args!("error: {error:#}"));
+    if error.is::<WrongUse>() { WRONG_USE.into() } else { FAILURE.into() }
+}
+
+fn run(Cli { global, command }: Cli) -> Result<()> {
+    output::start_log()?;
+    let runtime = tokio::runtime::Runtime::new()?;
+    let result = runtime.block_on(async {
+        let result = command.run(&global).await;
+        global.close().await;
+        result
+    });
+    // This drops what still runs, which kills its commands. A client that is stuck is not waited for.
+    runtime.shutdown_timeout(Duration::from_secs(2));
+    result
+}

@@ -1,0 +1,4 @@
+//! Runs the real program against the real servers.
+
+mod support;
+mod usage;
