@@ -1,0 +1,223 @@
+//! Makes, compares, counts and deletes the topics of a queue.
+
+use std::collections::{BTreeSet, HashMap};
+use std::time::Duration;
+
+use futures_util::future::{join, try_join_all};
+use onceq_core::backend::{Address, Counts, LADDER, Part, Survey};
+use onceq_core::{Error, ErrorKind, Result};
+use rdkafka::Offset;
+use rdkafka::admin::{AdminOptions, NewTopic, ResourceSpecifier, TopicReplication, TopicResult};
+use rdkafka::error::{KafkaResult, RDKafkaErrorCode as Code};
+use tokio::time::{Instant, sleep};
+
+use crate::client::{code_of, failed};
+use crate::cluster::{Cluster, Partition, Topic, Topics, list};
+use crate::names;
+use crate::offsets::resume;
+
+/// Without these, the broker removes records whether or not they are finished.
+const KEEP_EVERYTHING: [(&str, &str); 3] =
+    [("retention.ms", "-1"), ("retention.bytes", "-1"), ("cleanup.policy", "delete")];
+/// How long the brokers may take to act on what the controller has decided.
+const SETTLING: Duration = Duration::from_secs(20);
+
+impl Cluster {
+    /// Makes the parts that are missing, and waits until all have leaders.
+    pub(crate) async fn create(&self, queue: &Address, parts: &[Part]) -> Result<()> {
+        let names: Vec<_> = parts.iter().map(|part| queue.name(*part)).collect();
+        let found = self.describe(&names).await?;
+        let max_bytes = self.settings.max_record_bytes().to_string();
+        let mut missing = Vec::new();
+        for (part, name) in parts.iter().zip(&names) {
+            if found.find(name)?.is_none() {
+                let replication = TopicReplication::Fixed(self.settings.replication.unwrap_or(-1));
+                let mut topic = NewTopic::new(name, self.partitions_of(*part), replication);
+                topic.config.extend(KEEP_EVERYTHING);
+                missing.push(topic.set("max.message.bytes", &max_bytes));
+            }
+        }
+        if missing.is_empty() {
+            return Ok(());
+        }
+        let results = self.admin()?.create_topics(&missing, &patient()).await;
+        self.check("create", &names[0], results, Code::TopicAlreadyExists)?;
+        settle(|| async {
+            let topics = self.describe(&names).await?;
+            let mut partitions = Vec::new();
+            for name in &names {
+                partitions.extend(topics.require(name)?.partitions());
+            }
+            self.logs(&partitions).await.map(drop)
+        })
+        .await
+    }
+
+    pub(crate) async fn delete(&self, queue: &Address) -> Result<()> {
+        let mut parts = queue.own_parts();
+        parts.extend(names::steps(queue).into_iter().map(|(step, _)| Part::Delay(step)));
+        let names: Vec<_> = parts.iter().map(|part| queue.name(*part)).collect();
+        let names: Vec<_> = names.iter().map(String::as_str).collect();
+        let Some(first) = names.first() else { return Ok(()) };
+        let admin = self.admin()?;
+        let results = admin.delete_topics(&names, &patient()).await;
+        self.check("delete", first, results, Code::UnknownTopicOrPartition)?;
+        // A group that is in use stays. That does no harm: its commits go with the topics.
+        let groups: BTreeSet<_> = parts.iter().map(|part| names::group(queue, *part)).collect();
+        let groups: Vec<_> = groups.iter().map(String::as_str).collect();
+        let _ = admin.delete_groups(&groups, &AdminOptions::new()).await;
+        settle(|| async {
+            let topics = self.describe(&names).await?;
+            names.iter().try_for_each(|name| match topics.find(name)? {
+                Some(_) => {
+                    Err(Error::unavailable(format!("the topic {name} is still there after its deletion")))
+                }
+                None => Ok(()),
+            })
+        })
+        .await
+    }
+
+    pub(crate) async fn survey(&self, queues: &[Address]) -> Result<Vec<Survey>> {
+        let mut wanted = Vec::new();
+        for (index, queue) in queues.iter().enumerate() {
+            let existing = queue.existing.as_ref().map(|_| Part::Main);
+            wanted.extend(
+                existing.into_iter().chain(queue.own_parts()).map(|part| (index, part, queue.name(part))),
+            );
+        }
+        let topics = self.describe(&wanted.iter().map(|(_, _, name)| name).collect::<Vec<_>>()).await?;
+        let mut surveys = vec![Survey::default(); queues.len()];
+        let mut own = Vec::new();
+        for (index, part, name) in wanted {
+            match topics.find(&name)? {
+                None => surveys[index].missing.push(name),
+                Some(_) if part == Part::Main && queues[index].existing.is_some() => {}
+                Some(topic) => own.push((index, part, topic)),
+            }
+        }
+        let names: BTreeSet<_> = own.iter().map(|(_, _, topic)| topic.name.as_str()).collect();
+        let resources: Vec<_> = names.iter().map(|name| ResourceSpecifier::Topic(name)).collect();
+        let configs: HashMap<_, _> = names.iter().copied().zip(self.configs(&resources).await?).collect();
+        for (index, part, topic) in own {
+            surveys[index].drift.extend(self.drift(part, topic, configs.get(topic.name.as_str())));
+        }
+        Ok(surveys)
+    }
+
+    fn drift(&self, part: Part, topic: &Topic, config: Option<&HashMap<String, String>>) -> Vec<String> {
+        let mut drift = Vec::new();
+        let mut compare = |setting: &str, found: &dyn ToString, right: &dyn ToString| {
+            let (found, right) = (found.to_string(), right.to_string());
+            if found != right {
+                drift.push(format!("the topic {} has {setting} = {found}; it should be {right}", topic.name));
+            }
+        };
+        compare("partitions", &topic.partitions, &self.partitions_of(part));
+        compare("replication", &topic.replicas, &self.settings.replication.unwrap_or(topic.replicas));
+        for (setting, right) in KEEP_EVERYTHING {
+            let found = config.and_then(|config| config.get(setting));
+            compare(setting, &found.map_or("(not readable)", String::as_str), &right);
+        }
+        drift
+    }
+
+    pub(crate) async fn count(&self, queue: &Address) -> Result<Counts> {
+        let waits = [Part::Delay(LADDER[0]), Part::Isolation, Part::Review];
+        let parts: Vec<_> =
+            [Part::Main].into_iter().chain(waits.into_iter().filter(|_| !queue.ordered)).collect();
+        let (admin, group) = (self.admin()?, names::group(queue, Part::Main));
+        let (unfinished, members) = join(self.unfinished(queue, &parts), admin.members(&group)).await;
+        let mut unfinished = unfinished?;
+        unfinished.resize(4, 0);
+        Ok(Counts {
+            ready: unfinished[0],
+            delayed: unfinished[1],
+            isolated: unfinished[2],
+            review: unfinished[3],
+            consumers: if members == Err(Code::GroupIdNotFound) {
+                Some(0)
+            } else {
+                members.ok().map(|n| n as u64)
+            },
+            ..Counts::default()
+        })
+    }
+
+    /// The unfinished records of each part, where a delay step stands for them all. A message moves by
+    /// being published and then acknowledged, so with every commit read before any log it is never missed.
+    pub(crate) async fn unfinished(&self, queue: &Address, parts: &[Part]) -> Result<Vec<u64>> {
+        let names = |part: Part| match part {
+            Part::Delay(_) => names::steps(queue).into_iter().map(|(_, name)| name).collect(),
+            _ => vec![queue.name(part)],
+        };
+        let all: Vec<_> = parts.iter().flat_map(|part| names(*part)).collect();
+        let partitions = |topics: &Topics, names: &[String]| {
+            let found: Result<Vec<_>> = names.iter().map(|name| topics.find(name)).collect();
+            Ok::<Vec<_>, Error>(found?.into_iter().flatten().flat_map(Topic::partitions).collect())
+        };
+        let topics = self.describe(&all).await?;
+        let checkpoints = try_join_all(parts.iter().map(|&part| {
+            let partitions = partitions(&topics, &names(part));
+            async move { self.checkpoints(&names::group(queue, part), &partitions?).await }
+        }))
+        .await?;
+        // A delay step may have been made meanwhile.
+        let topics = self.describe(&all).await?;
+        let logs = self.logs(&partitions(&topics, &all)?).await?;
+        let mut counts = vec![0; parts.len()];
+        for ((part, checkpoints), count) in parts.iter().zip(checkpoints).zip(&mut counts) {
+            for partition in partitions(&topics, &names(*part))? {
+                let (id, log) = (&topics.require(&partition.topic)?.id, &logs[&partition]);
+                *count += resume(checkpoints.get(&partition), id, Some(log)).runs.unfinished_below(log.end);
+            }
+        }
+        Ok(counts)
+    }
+
+    /// Deletes a partition's records below `offset`, unless the topic is no longer the one with `id`.
+    pub(crate) async fn trim(&self, partition: &Partition, id: &str, offset: i64) -> Result<()> {
+        if self.describe(&[&partition.topic]).await?.require(&partition.topic)?.id == id {
+            let offsets = list([(partition, Offset::Offset(offset))]);
+            let deleted = self.admin()?.delete_records(&offsets, &patient());
+            deleted.await.map_err(|error| failed(format_args!("trim {partition}"), code_of(&error)))?;
+        }
+        Ok(())
+    }
+
+    fn partitions_of(&self, part: Part) -> i32 {
+        if part == Part::Main { self.settings.partitions } else { 1 }
+    }
+
+    fn check(
+        &self,
+        verb: &str,
+        first: &str,
+        results: KafkaResult<Vec<TopicResult>>,
+        harmless: Code,
+    ) -> Result<()> {
+        let results =
+            results.map_err(|error| self.explain(format!("{verb} the topic {first}"), code_of(&error)))?;
+        let refusal = results.into_iter().filter_map(Result::err).find(|(_, code)| *code != harmless);
+        refusal.map_or(Ok(()), |(name, code)| Err(failed(format!("{verb} the topic {name}"), code)))
+    }
+}
+
+/// The wrapper's default does not wait for the controller.
+fn patient() -> AdminOptions {
+    AdminOptions::new().operation_timeout(Some(Duration::from_secs(9)))
+}
+
+/// Repeats `check` until the brokers have caught up with the controller.
+async fn settle<F: Future<Output = Result<()>>>(check: impl Fn() -> F) -> Result<()> {
+    let deadline = Instant::now() + SETTLING;
+    let behind = |error: &Error| matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Unavailable);
+    loop {
+        match check().await {
+            Err(error) if behind(&error) && Instant::now() < deadline => {
+                sleep(Duration::from_millis(15)).await
+            }
+            result => return result,
+        }
+    }
+}
