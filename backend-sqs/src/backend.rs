@@ -8,15 +8,13 @@ use std::time::Duration;
 use async_trait::async_trait;
 use aws_sdk_sqs::Client;
 use onceq_core::backend::{
-    Address, Backend, CancellationToken, Capabilities, Counting, Counts, Intake, Part, ServerUrl,
-    Subscription, Survey,
+    Address, Backend, Capabilities, Counting, Counts, Intake, Part, ServerUrl, Subscription, Survey,
 };
 use onceq_core::{Error, ErrorKind, Message, Result};
-use tokio_util::task::TaskTracker;
 
 use crate::api::Api;
 use crate::directory::Directory;
-use crate::subscription::{CLOSE_TIMEOUT, SqsSubscription};
+use crate::subscription::Subscriptions;
 use crate::topology::{RETENTION, Topology};
 use crate::{batch, connect, names, publish, wire};
 
@@ -28,8 +26,7 @@ pub struct Sqs {
     /// The SDK does not say where a client points, so that is learned from its first request.
     presumed: Capabilities,
     observed: OnceLock<Capabilities>,
-    closed: CancellationToken,
-    subscriptions: TaskTracker,
+    subscriptions: Subscriptions,
 }
 
 impl Sqs {
@@ -53,8 +50,7 @@ impl Sqs {
             directory,
             presumed: capabilities("the SQS endpoint of the caller's client".into()),
             observed: OnceLock::new(),
-            closed: CancellationToken::new(),
-            subscriptions: TaskTracker::new(),
+            subscriptions: Subscriptions::new(),
         }
     }
 
@@ -64,7 +60,7 @@ impl Sqs {
     }
 
     fn ensure_open(&self) -> Result<()> {
-        if self.closed.is_cancelled() {
+        if self.subscriptions.is_closed() {
             return Err(Error::new(ErrorKind::Closed, "the connection to SQS was closed"));
         }
         Ok(())
@@ -124,8 +120,7 @@ impl Backend for Sqs {
             )));
         }
         let source = self.directory.require(&name).await?;
-        let (closing, open) = (self.closed.child_token(), self.subscriptions.token());
-        Ok(Arc::new(SqsSubscription::start(self.api.clone(), source, intake, closing, open)))
+        Ok(self.subscriptions.start(self.api.clone(), source, intake))
     }
 
     async fn exists(&self, queue: &Address) -> Result<bool> {
@@ -154,10 +149,7 @@ impl Backend for Sqs {
     }
 
     async fn close(&self) {
-        self.closed.cancel();
-        self.subscriptions.close();
-        // What cannot be handed back in time returns when its lease ends.
-        let _ = tokio::time::timeout(CLOSE_TIMEOUT, self.subscriptions.wait()).await;
+        self.subscriptions.close().await;
     }
 }
 

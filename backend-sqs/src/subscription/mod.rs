@@ -12,11 +12,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use onceq_core::backend::{CancellationToken, Incoming, Intake, Settlement, Subscription};
+use onceq_core::backend::{CancellationToken, Incoming, Intake, Part, Settlement, Subscription};
 use onceq_core::{Error, Result};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep_until, timeout};
+use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use self::leases::{Fetched, Term};
@@ -26,7 +27,9 @@ use self::state::{Job, State};
 use crate::api::Api;
 use crate::directory::{Queue, if_present};
 
-pub(crate) const CLOSE_TIMEOUT: Duration = Duration::from_secs(4);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(4);
+/// How long a suspect waits for other subscriptions' deletes, which under load may never all be done.
+const ACKING_TIMEOUT: Duration = Duration::from_secs(1);
 /// The least that still makes a long poll, which asks all of SQS's servers and not a sample.
 const BUSY_WAIT: Duration = Duration::from_secs(1);
 /// The most that SQS allows.
@@ -38,12 +41,24 @@ const IDLE_VISIBILITY: Duration = Duration::from_secs(5);
 /// They are few because the count lags.
 const SECOND_LOOKS: [Duration; 2] = [Duration::from_secs(2); 2];
 
-pub(crate) struct SqsSubscription(Arc<Shared>);
+/// The subscriptions of one connection.
+pub(crate) struct Subscriptions {
+    closing: CancellationToken,
+    /// Counts those that have not finished closing.
+    open: TaskTracker,
+    /// Counts those with acknowledgements that SQS has yet to confirm.
+    acking: TaskTracker,
+}
+
+struct SqsSubscription(Arc<Shared>);
 
 struct Shared {
     source: Source,
+    part: Part,
     lease: Duration,
     state: Mutex<State>,
+    acking: TaskTracker,
+    acking_token: Mutex<Option<TaskTrackerToken>>,
     wake_driver: Notify,
     wake_receiver: Notify,
     /// Keeps a renewal from overtaking a release, which would hide the message again.
@@ -52,27 +67,41 @@ struct Shared {
     closed: CancellationToken,
 }
 
-impl SqsSubscription {
-    /// It closes itself when `closing` is cancelled, and then drops `open`.
-    pub(crate) fn start(
-        api: Arc<Api>,
-        queue: Queue,
-        intake: &Intake,
-        closing: CancellationToken,
-        open: TaskTrackerToken,
-    ) -> Self {
+impl Subscriptions {
+    pub(crate) fn new() -> Self {
+        let (open, acking) = (TaskTracker::new(), TaskTracker::new());
+        // A tracker can be waited for only once it is closed, and it still counts new tokens then.
+        open.close();
+        acking.close();
+        Self { closing: CancellationToken::new(), open, acking }
+    }
+
+    pub(crate) fn is_closed(&self) -> bool {
+        self.closing.is_cancelled()
+    }
+
+    pub(crate) async fn close(&self) {
+        self.closing.cancel();
+        // What cannot be handed back in time returns when its lease ends.
+        let _ = timeout(CLOSE_TIMEOUT, self.open.wait()).await;
+    }
+
+    pub(crate) fn start(&self, api: Arc<Api>, queue: Queue, intake: &Intake) -> Arc<dyn Subscription> {
         let shared = Arc::new(Shared {
             source: Source { api, queue },
+            part: intake.part,
             lease: leases::visibility(intake.lease),
             state: Mutex::new(State::new(intake, Instant::now())),
+            acking: self.acking.clone(),
+            acking_token: Mutex::default(),
             wake_driver: Notify::new(),
             wake_receiver: Notify::new(),
             changing_visibility: tokio::sync::Mutex::new(()),
-            closing,
+            closing: self.closing.child_token(),
             closed: CancellationToken::new(),
         });
-        tokio::spawn(shared.clone().drive(open));
-        Self(shared)
+        tokio::spawn(shared.clone().drive(self.open.token()));
+        Arc::new(SqsSubscription(shared))
     }
 }
 
@@ -137,7 +166,9 @@ impl Shared {
         let mut state = self.state.lock();
         let now = Instant::now();
         state.leases.expire(now);
-        act(&mut state, now)
+        let result = act(&mut state, now);
+        *self.acking_token.lock() = state.is_acking().then(|| self.acking.token());
+        result
     }
 
     fn update<T>(&self, change: impl FnOnce(&mut State, Instant) -> T) -> T {
@@ -202,6 +233,11 @@ impl Shared {
             PollKind::Idle => (IDLE_WAIT, self.lease.min(IDLE_VISIBILITY)),
             PollKind::Busy | PollKind::Demand => (BUSY_WAIT, self.lease),
         };
+        if self.part == Part::Isolation {
+            // A suspect may kill the process. An acknowledgement lost then, such as that of the suspect's
+            // own copy on the main part, would bring its message back.
+            let _ = timeout(ACKING_TIMEOUT, self.acking.wait()).await;
+        }
         let mut looks = SECOND_LOOKS.into_iter().filter(|_| kind == PollKind::Demand);
         loop {
             let start = Instant::now();

@@ -1,6 +1,7 @@
 //! How many polls a stream keeps under way, and for how many messages: enough to hide the round trip,
 //! in full batches, within the consumer's limits.
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use onceq_core::backend::Intake;
@@ -10,8 +11,12 @@ use super::leases::{Fetched, Leases};
 use crate::batch::{MAX_ENTRIES, OVERLAP};
 use crate::wire::MAX_BYTES;
 
-/// How long to wait for room for a full batch before asking for less.
+/// How long to wait for a full batch: for room to take it, or under load for the queue to gather it.
 const PATIENCE: Duration = Duration::from_millis(50);
+/// A stream is under load while this many messages come within [`LOAD_WINDOW`]. At that rate, a batch
+/// fills within [`PATIENCE`].
+const LOAD: usize = 2 * MAX_ENTRIES;
+const LOAD_WINDOW: Duration = Duration::from_millis(100);
 /// A poll that took longer was waiting for messages, so more polls would not help.
 const PROMPT: Duration = Duration::from_millis(250);
 
@@ -36,6 +41,8 @@ pub(super) struct Pace {
     max_bytes: usize,
     /// How many polls may overlap.
     width: usize,
+    /// Full replies since the width last changed.
+    streak: usize,
     polls: usize,
     /// How many messages the polls under way may bring.
     expected: usize,
@@ -43,6 +50,10 @@ pub(super) struct Pace {
     size: usize,
     last_was_empty: bool,
     last_reply: Instant,
+    /// Whether the last reply showed that polls take messages faster than a loaded queue gets them.
+    gathering: bool,
+    /// When each of the last [`LOAD`] messages came.
+    arrivals: VecDeque<Instant>,
 }
 
 impl Pace {
@@ -51,16 +62,23 @@ impl Pace {
             max_messages: intake.max_messages.max(1),
             max_bytes: intake.max_bytes,
             width: 1,
+            streak: 0,
             polls: 0,
             expected: 0,
             size: MAX_BYTES,
             last_was_empty: false,
             last_reply: now,
+            gathering: false,
+            arrivals: VecDeque::new(),
         }
     }
 
     pub(super) fn polls(&self) -> usize {
         self.polls
+    }
+
+    pub(super) fn is_loaded(&self, now: Instant) -> bool {
+        self.arrivals.len() == LOAD && now < self.arrivals[0] + LOAD_WINDOW
     }
 
     /// When the answer of [`Pace::next`] may change with nothing else happening.
@@ -78,7 +96,9 @@ impl Pace {
         let ahead = leases.buffered() + self.expected;
         let count = if ahead == 0 { by_count.min(full) } else { by_count.min(by_bytes).min(full) };
 
-        let worthwhile = count == full || (count > 0 && ahead == 0 && now >= self.patience_ends());
+        let waited = now >= self.patience_ends();
+        let worthwhile =
+            if count == full { waited || !self.gathering } else { waited && count > 0 && ahead == 0 };
         let needed = self.polls < self.width && ahead < self.width * full;
         let idle = self.last_was_empty && leases.held() == 0;
         let kind = if idle { PollKind::Idle } else { PollKind::Busy };
@@ -104,12 +124,19 @@ impl Pace {
         self.size = reply.iter().map(|fetched| fetched.message.footprint()).max().unwrap_or(self.size);
         self.last_was_empty = reply.is_empty();
         self.last_reply = now;
-        let width = match reply.len() {
-            0 => 1,
-            count if count < poll.count => self.width - 1,
-            _ if leases.buffered() == 0 && now < asked + PROMPT => self.width + 1,
-            _ => self.width,
-        };
-        self.width = width.clamp(1, OVERLAP);
+        self.arrivals.extend(reply.iter().map(|_| now));
+        self.arrivals.drain(..self.arrivals.len().saturating_sub(LOAD));
+
+        // Spare polls split what arrives into small replies, so the width grows slowly and falls fast.
+        let thin = reply.len() * 2 <= poll.count;
+        self.gathering = thin && self.is_loaded(now);
+        if thin {
+            (self.width, self.streak) = (self.width.div_ceil(2), 0);
+        } else if reply.len() == poll.count && leases.buffered() == 0 && now < asked + PROMPT {
+            self.streak += 1;
+            if self.streak > self.width {
+                (self.width, self.streak) = (OVERLAP.min(self.width + 1), 0);
+            }
+        }
     }
 }

@@ -276,3 +276,21 @@ async fn a_cancelled_receive_leaves_its_messages_to_the_next() {
     assert_eq!(rig.sqs.count(&queue).await.unwrap().isolated, 1);
     rig.clean_up().await;
 }
+
+#[tokio::test]
+async fn a_suspect_is_taken_only_after_earlier_acknowledgements_have_left() {
+    let (rig, queue) = Rig::with_queue(false).await;
+    rig.publish(&queue, Part::Main, &numbered(2, 1)).await;
+    rig.publish(&queue, Part::Isolation, &numbered(2, 1)).await;
+    let main = rig.subscribe(&queue, Intake { max_messages: 2, ..intake(Part::Main) }).await;
+    let isolation = rig.subscribe(&queue, intake(Part::Isolation)).await;
+    settle(&main, &take(&main, 2).await[..1], Ack).await;
+    let suspect = take(&isolation, 1).await;
+    assert_eq!(rig.relay.seen(DELETE).len(), 1);
+
+    rig.relay.play(DELETE, [Fault::error(500, "InternalError", "")]);
+    settle(&isolation, &suspect, Ack).await;
+    take(&isolation, 1).await;
+    assert_eq!(rig.relay.seen(DELETE).len(), 3);
+    rig.clean_up().await;
+}
