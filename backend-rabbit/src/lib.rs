@@ -157,7 +157,7 @@ impl Backend for Rabbit {
     }
 
     async fn create(&self, queue: &Address) -> Result<()> {
-        self.topology.create(queue, &queue.own_parts()).await
+        self.topology.create(queue).await
     }
 
     async fn survey(&self, queues: &[Address]) -> Result<Vec<Survey>> {

@@ -5,12 +5,13 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
-use futures_util::{StreamExt, TryStreamExt, stream};
-use lapin::options::{ExchangeDeclareOptions, QueueBindOptions, QueueDeclareOptions, QueueDeleteOptions};
+use lapin::options::{ExchangeDeclareOptions, QueueDeclareOptions};
 use lapin::types::FieldTable;
 use lapin::{Channel, ExchangeKind, Queue};
 use onceq_core::backend::{Address, Counts, Part, Survey};
 use onceq_core::{Error, ErrorKind, Result};
+use tokio::sync::Semaphore;
+use tokio::time::sleep;
 
 use crate::drift;
 use crate::failure::{answer, found};
@@ -20,13 +21,17 @@ use crate::management::{Management, QueueInfo};
 
 /// By default a queue reports every five seconds, and the API collects the reports every five.
 const STATISTICS_AGE: Duration = Duration::from_secs(10);
-const PARALLEL_SURVEYS: usize = 8;
+/// RabbitMQ writes a new quorum queue into its registry on disk a second after it has answered. A node
+/// that is killed sooner loses the queue's confirmed messages, and the queue never gets a leader again.
+const REGISTRATION: Duration = Duration::from_millis(1250);
+const MAX_REQUESTS: usize = 32;
 
 #[derive(Debug)]
 pub(crate) struct Topology {
     link: Link,
     management: Option<Management>,
     profile: Profile,
+    permits: Semaphore,
 }
 
 /// A passive declare. If the queue is missing, the broker closes the channel.
@@ -37,7 +42,7 @@ pub(crate) async fn look_up(channel: &Channel, name: &str) -> Result<Queue> {
 
 impl Topology {
     pub(crate) fn new(link: Link, management: Option<Management>, profile: Profile) -> Self {
-        Self { link, management, profile }
+        Self { link, management, profile, permits: Semaphore::new(MAX_REQUESTS) }
     }
 
     pub(crate) fn management(&self) -> Option<&Management> {
@@ -58,49 +63,67 @@ impl Topology {
     }
 
     /// The main part comes last, so that whoever sees it finds the others ready.
-    pub(crate) async fn create(&self, queue: &Address, parts: &[Part]) -> Result<()> {
-        let exchange = exchange(queue.namespace());
-        for &part in parts.iter().rev() {
-            let arguments = self.profile.arguments(queue, part);
-            try_join_all(names(queue, part).iter().map(|name| async {
-                let declared = self.declare(&exchange, name, arguments.clone()).await;
-                declared.map_err(|error| error.context(format_args!("cannot create {}", *name)))
-            }))
-            .await?;
+    pub(crate) async fn create(&self, queue: &Address) -> Result<()> {
+        let mut made = false;
+        for part in queue.own_parts().into_iter().rev() {
+            let names = names(queue, part);
+            let shards = names.iter().map(|name| async move {
+                let made = self.declare(queue, part, name).await?;
+                self.bind(queue, name).await.map(|()| made)
+            });
+            made |= try_join_all(shards).await?.contains(&true);
+        }
+        if made && self.profile == Profile::Quorum {
+            sleep(REGISTRATION).await;
         }
         Ok(())
     }
 
-    /// A step with no main part behind it would take messages that never come out.
     pub(crate) async fn create_step(&self, queue: &Address, step: Part) -> Result<()> {
+        // A step with no main part behind it would take messages that never come out.
         let main = queue.name(Part::Main);
-        let exists = look_up(&self.link.channel().await?, &main).await;
-        exists.map_err(|error| error.context(format_args!("cannot delay a message for {main}")))?;
-        self.create(queue, &[step]).await
+        if self.probe(&main).await?.is_none() {
+            return Err(Error::new(
+                ErrorKind::NotFound,
+                format!("cannot delay a message: {main} is missing"),
+            ));
+        }
+        let name = queue.name(step);
+        self.declare(queue, step, &name).await?;
+        // Waiting before the binding protects every other publisher too.
+        sleep(REGISTRATION).await;
+        self.bind(queue, &name).await
     }
 
-    async fn declare(&self, exchange: &str, name: &str, arguments: FieldTable) -> Result<()> {
-        let none = FieldTable::default;
-        let mut channel = self.link.channel().await?;
-        let durable = ExchangeDeclareOptions { durable: true, ..Default::default() };
-        answer(channel.exchange_declare(exchange.into(), ExchangeKind::Direct, durable, none())).await?;
-        let declared = answer(channel.queue_declare(name.into(), QueueDeclareOptions::durable(), arguments));
-        if let Err(error) = declared.await {
-            // A queue with other arguments stays as it is, but still needs its binding.
-            if error.kind() != ErrorKind::Refused || self.probe(name).await?.is_none() {
-                return Err(error);
-            }
-            channel = self.link.channel().await?;
+    /// Says whether the queue was missing. One that is there stays as it is, whatever its arguments.
+    async fn declare(&self, queue: &Address, part: Part, name: &str) -> Result<bool> {
+        if self.probe(name).await?.is_some() {
+            return Ok(false);
         }
-        let options = QueueBindOptions::default();
-        answer(channel.queue_bind(name.into(), exchange.into(), name.into(), options, none())).await
+        let (options, arguments) = (QueueDeclareOptions::durable(), self.profile.arguments(queue, part));
+        self.on_channel("create", name, |channel| async move {
+            answer(channel.queue_declare(name.into(), options, arguments)).await.map(|_| true)
+        })
+        .await
+    }
+
+    async fn bind(&self, queue: &Address, name: &str) -> Result<()> {
+        let (exchange, none) = (short(&exchange(queue.namespace()))?, FieldTable::default);
+        let durable = ExchangeDeclareOptions { durable: true, ..Default::default() };
+        self.on_channel("bind", name, |channel| async move {
+            answer(channel.exchange_declare(exchange.clone(), ExchangeKind::Direct, durable, none())).await?;
+            answer(channel.queue_bind(name.into(), exchange, name.into(), Default::default(), none())).await
+        })
+        .await
     }
 
     pub(crate) async fn delete(&self, queue: &Address) -> Result<()> {
-        let channel = self.link.channel().await?;
         for (_, name) in all_names(queue).into_iter().filter(|(part, _)| is_own(queue, *part)) {
-            let deleted = answer(channel.queue_delete(short(&name)?, QueueDeleteOptions::default())).await;
-            deleted.map_err(|error| error.context(format_args!("cannot delete {name}")))?;
+            let name = name.as_str();
+            self.on_channel("delete", name, |channel| async move {
+                answer(channel.queue_delete(name.into(), Default::default())).await
+            })
+            .await?;
         }
         Ok(())
     }
@@ -123,8 +146,7 @@ impl Topology {
     pub(crate) async fn survey(&self, queues: &[Address]) -> Result<Vec<Survey>> {
         self.link.ensure_open()?;
         let Some(management) = &self.management else {
-            let surveys: Vec<_> = queues.iter().map(|queue| self.survey_by_probes(queue)).collect();
-            return stream::iter(surveys).buffered(PARALLEL_SURVEYS).try_collect().await;
+            return try_join_all(queues.iter().map(|queue| self.survey_by_probes(queue))).await;
         };
         let listed = management.queues().await?;
         let listed: HashMap<_, _> = listed.iter().map(|info| (info.name.as_str(), info)).collect();
@@ -222,7 +244,18 @@ impl Topology {
     }
 
     async fn probe(&self, name: &str) -> Result<Option<Queue>> {
-        let probed = async { found(look_up(&self.link.channel().await?, name).await) };
-        probed.await.map_err(|error| error.context(format_args!("cannot inspect {name}")))
+        found(self.on_channel("inspect", name, |channel| async move { look_up(&channel, name).await }).await)
+    }
+
+    /// Each request has a channel of its own, because any refusal closes it.
+    async fn on_channel<T, F: Future<Output = Result<T>>>(
+        &self,
+        verb: &str,
+        name: &str,
+        request: impl FnOnce(Channel) -> F,
+    ) -> Result<T> {
+        let _permit = self.permits.acquire().await;
+        let answered = async { request(self.link.channel().await?).await };
+        answered.await.map_err(|error| error.context(format_args!("cannot {verb} {name}")))
     }
 }
