@@ -21,7 +21,7 @@ use crate::offsets::Checkpoint;
 use crate::settings::Settings;
 
 /// A host name may have a dead address before a live one, so one refused round proves nothing.
-const CONNECT_ROUNDS: usize = 4;
+const CONNECT_ROUNDS: usize = 3;
 /// How long a connection error explains the calls that time out after it.
 const TROUBLE_LASTS: Duration = Duration::from_secs(45);
 

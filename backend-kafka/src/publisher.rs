@@ -11,7 +11,7 @@ use onceq_core::{ErrorKind, Message, Result};
 use parking_lot::Mutex;
 use rdkafka::ClientContext;
 use rdkafka::config::RDKafkaLogLevel;
-use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::producer::{BaseRecord, DeliveryResult, Producer as _, ProducerContext, ThreadedProducer};
 use tokio::sync::oneshot;
 use tokio::task::spawn_blocking;
@@ -163,9 +163,13 @@ impl Producer {
             // The caller bounds what is in flight.
             ("queue.buffering.max.messages", &0),
         ]);
-        let client = config.create_with_context(Reporter(settings.secrets.clone()));
+        let client: KafkaResult<ThreadedProducer<_>> =
+            config.create_with_context(Reporter(settings.secrets.clone()));
         let client =
             Detached::new(client.map_err(|error| settings.secrets.refusal(&error))?, &cluster.threads);
+        // librdkafka asks for its producer id when metadata arrives from a broker proper, or else half a
+        // second later. With the bootstrap over, the first topic's metadata is of that kind.
+        client.client().fetch_cluster_id(Duration::from_millis(500));
         Ok(Self { client, routes: Mutex::default(), retired: AtomicBool::new(false) })
     }
 

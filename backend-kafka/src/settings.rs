@@ -39,6 +39,7 @@ const REFUSED: &[(&[&str], &str)] = &[
         ],
         "the idempotent producer keeps resends from doubling or reordering messages",
     ),
+    (&["max.in.flight.requests.per.connection"], "the idempotent producer keeps order for five requests"),
     (&["partitioner"], "a sequence key must reach the same partition from every producer"),
     (&["allow.auto.create.topics", "topic.blacklist"], "onceq must see which topics exist, and make its own"),
     (&["topic.metadata.propagation.max.ms"], "a publish to a missing topic must fail at once"),
@@ -66,7 +67,7 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("socket.keepalive.enable", "true"),
     ("socket.timeout.ms", "10000"),
     ("socket.connection.setup.timeout.ms", "10000"),
-    ("reconnect.backoff.ms", "50"),
+    ("reconnect.backoff.ms", "20"),
     ("reconnect.backoff.max.ms", "1000"),
     ("retry.backoff.ms", "20"),
     // How soon new partitions are noticed.

@@ -11,6 +11,7 @@ use std::ptr::NonNull;
 use std::slice;
 
 use rdkafka::bindings as sys;
+use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
 use rdkafka::error::RDKafkaErrorCode as Code;
 use rdkafka::message::BorrowedMessage;
 
@@ -22,6 +23,18 @@ pub(crate) fn may_be_stored(report: &BorrowedMessage<'_>) -> bool {
     // SAFETY: the report keeps its message alive.
     let status = unsafe { sys::rd_kafka_message_status(report.ptr()) };
     status != sys::rd_kafka_msg_status_t::RD_KAFKA_MSG_STATUS_NOT_PERSISTED
+}
+
+/// Whether the group's coordinator has given the consumer an id that it still holds.
+pub(crate) fn is_member<C: ConsumerContext>(consumer: &BaseConsumer<C>) -> bool {
+    let client = consumer.client().native_ptr();
+    // SAFETY: the call gives up a C string, or returns null.
+    unsafe {
+        let id = sys::rd_kafka_memberid(client);
+        let is_member = !text(id).is_empty();
+        sys::rd_kafka_mem_free(client, id.cast());
+        is_member
+    }
 }
 
 /// An object of librdkafka, with the function that frees it.

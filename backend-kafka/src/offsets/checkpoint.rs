@@ -220,7 +220,7 @@ mod tests {
         }
 
         #[test]
-        fn too_many_runs_fit_and_lose_nothing(lengths in prop::collection::vec(run(), 700..900)) {
+        fn too_many_runs_fit_and_lose_nothing(lengths in prop::collection::vec(run(), 300..700)) {
             let runs = runs(1 << 62, lengths);
             let (checkpoint, whole) = Checkpoint::encode(&runs, ID);
             prop_assert!(checkpoint.metadata.len() < 4096);

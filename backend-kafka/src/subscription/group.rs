@@ -2,8 +2,9 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use onceq_core::backend::Part;
 use onceq_core::{Error, ErrorKind, Result};
@@ -19,11 +20,13 @@ use super::{Shared, interrupted};
 use crate::client::{Secrets, code_of, failed, kind_of};
 use crate::cluster::{Partition, list};
 use crate::names;
-use crate::native::Queue;
+use crate::native::{Queue, is_member};
 use crate::offsets::Checkpoint;
 
 /// What librdkafka keeps for a queued record besides its payload: its own structures, and the headers.
 const RECORD_OVERHEAD: usize = 700;
+/// How long a leaving member waits for one answer from the coordinator.
+const ANSWER_WAIT: Duration = Duration::from_secs(1);
 
 /// The group waits for an answer to each `Assigned` and `Revoked`.
 pub(super) enum Event {
@@ -72,7 +75,11 @@ impl Group {
             ("fetch.queue.backoff.ms", &full_wait),
             ("fetch.error.backoff.ms", &100),
         ]);
-        let inbox = Inbox { events: Mutex::default(), secrets: settings.secrets.clone() };
+        let inbox = Inbox {
+            events: Mutex::default(),
+            leaving: AtomicBool::new(false),
+            secrets: settings.secrets.clone(),
+        };
         let consumer = Arc::new(config.create_with_context(inbox).map_err(|e| settings.secrets.refusal(&e))?);
         let thread = thread::current();
         let events = Queue::of_group(&consumer, move || thread.unpark());
@@ -130,9 +137,7 @@ impl Group {
     }
 
     pub(super) fn unassign(&self, partitions: &[Partition]) -> Result<()> {
-        self.check(
-            self.consumer.incremental_unassign(&list(partitions.iter().map(|at| (at, Offset::Invalid)))),
-        )
+        self.check(unassign(&self.consumer, partitions))
     }
 
     /// The result comes as [`Event::Committed`].
@@ -146,20 +151,24 @@ impl Group {
         started.map_err(|code| interrupted(format_args!("commit for the group {}", self.name), code))
     }
 
-    /// Tells the group, so that it need not wait for the session to end. With the broker gone, this lasts
-    /// until librdkafka's requests time out.
-    pub(super) fn leave(&self) {
-        if self.consumer.close_queue().is_err() {
-            return;
-        }
-        while !self.consumer.closed() {
-            match self.next_event() {
-                Some(Event::Assigned(_)) => drop(self.assign(&[])),
-                Some(Event::Revoked(partitions)) => drop(self.unassign(&partitions)),
-                Some(_) => {}
-                None => thread::park_timeout(Duration::from_millis(20)),
+    /// Tells the group, so that it need not wait for the session to end. Dropping the consumer would not
+    /// if it is joining or has no partition.
+    pub(super) fn leave(&self, topic: &str, lease: Duration) {
+        self.consumer.context().leaving.store(true, Relaxed);
+        let poll_until = |member: bool, patience| {
+            let deadline = Instant::now() + patience;
+            while is_member(&self.consumer) != member && Instant::now() < deadline {
+                while self.next_event().is_some() {}
+                thread::park_timeout(Duration::from_millis(5));
             }
-        }
+        };
+        // The broker already waits for a member whose id is still on its way here.
+        poll_until(true, ANSWER_WAIT);
+        self.consumer.unsubscribe();
+        poll_until(false, lease);
+        // The coordinator answers in order, so after this it has seen the member leave.
+        let any = TopicPartitionList::from_iter([(topic.to_owned(), 0, Offset::Invalid)]);
+        let _ = self.consumer.committed_offsets(any, ANSWER_WAIT);
     }
 
     fn check(&self, result: KafkaResult<()>) -> Result<()> {
@@ -174,6 +183,8 @@ fn is_lasting(code: Code) -> bool {
 
 struct Inbox {
     events: Mutex<VecDeque<Event>>,
+    /// From then on nobody reads the events, and the consumer's drop would wait for an answer forever.
+    leaving: AtomicBool,
     secrets: Secrets,
 }
 
@@ -188,12 +199,19 @@ impl ClientContext for Inbox {
 }
 
 impl ConsumerContext for Inbox {
-    fn rebalance(&self, _: &BaseConsumer<Self>, change: RDKafkaRespErr, list: &mut TopicPartitionList) {
+    fn rebalance(
+        &self,
+        consumer: &BaseConsumer<Self>,
+        change: RDKafkaRespErr,
+        list: &mut TopicPartitionList,
+    ) {
         let partitions = list.elements().iter().map(partition).collect();
-        self.events.lock().push_back(match change.into() {
-            Code::AssignPartitions => Event::Assigned(partitions),
-            _ => Event::Revoked(partitions),
-        });
+        match (change.into(), self.leaving.load(Relaxed)) {
+            (Code::AssignPartitions, false) => self.events.lock().push_back(Event::Assigned(partitions)),
+            (_, false) => self.events.lock().push_back(Event::Revoked(partitions)),
+            (Code::AssignPartitions, true) => drop(consumer.incremental_assign(&TopicPartitionList::new())),
+            (_, true) => drop(unassign(consumer, &partitions)),
+        }
     }
 
     fn commit_callback(&self, result: KafkaResult<()>, list: &TopicPartitionList) {
@@ -206,4 +224,11 @@ impl ConsumerContext for Inbox {
 
 fn partition(entry: &TopicPartitionListElem<'_>) -> Partition {
     Partition { topic: entry.topic().into(), index: entry.partition() }
+}
+
+/// Leaves out what a leaving member declined. librdkafka would refuse the whole list, and wait on.
+fn unassign(consumer: &BaseConsumer<Inbox>, partitions: &[Partition]) -> KafkaResult<()> {
+    let assigned = consumer.assignment()?;
+    let held = partitions.iter().filter(|at| assigned.find_partition(&at.topic, at.index).is_some());
+    consumer.incremental_unassign(&list(held.map(|at| (at, Offset::Invalid))))
 }

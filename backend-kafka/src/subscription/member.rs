@@ -112,7 +112,7 @@ impl<'a> Member<'a> {
             let wake_at = self.commit(now).map_or(heartbeat_at, |at| at.min(heartbeat_at));
             thread::park_timeout(wake_at.saturating_duration_since(Instant::now()));
         }
-        self.group.leave();
+        self.group.leave(&self.shared.topic, self.shared.lease);
         self.trim();
     }
 
