@@ -83,14 +83,12 @@ impl Consumers {
                 biased;
                 () = hold.until_empty(), if prefetch.wanted() > prefetch.current() => true,
                 arrived = self.arrivals() => {
-                    let arrived = arrived?;
-                    prefetch.observe(arrived.len(), arrived.iter().map(|one| one.message.footprint()).sum());
-                    hold.put(arrived);
+                    admit(&hold, &mut prefetch, arrived?);
                     prefetch.wanted() < prefetch.current()
                 }
             };
             if resize {
-                self.retire(prefetch.current()).await?;
+                self.retire(&mut prefetch).await?;
                 self.start(prefetch.adopt()).await?;
             }
         }
@@ -121,12 +119,12 @@ impl Consumers {
     ///
     /// What is on its way at that moment goes back with a higher count. Holding acknowledgements until
     /// the window is full leaves nothing on its way.
-    async fn retire(&mut self, prefetch: u16) -> Result<()> {
+    async fn retire(&mut self, prefetch: &mut Prefetch) -> Result<()> {
         let hold = self.hold.clone();
         let acks = hold.acks.lock().await;
         let fill = async {
-            while acks.open_after(self.started_after, hold.highest_tag()) < prefetch.into() {
-                hold.put(self.arrivals().await?);
+            while acks.open_after(self.started_after, hold.highest_tag()) < prefetch.current().into() {
+                admit(&hold, prefetch, self.arrivals().await?);
             }
             Ok(())
         };
@@ -134,7 +132,7 @@ impl Consumers {
         for consumer in &mut self.active {
             answer(hold.channel.basic_cancel(consumer.tag(), BasicCancelOptions::default())).await?;
             while let Some(delivery) = consumer.next().await {
-                hold.put(vec![hold.decode(delivery.map_err(classify)?)]);
+                admit(&hold, prefetch, vec![hold.decode(delivery.map_err(classify)?)]);
             }
         }
         self.active.clear();
@@ -152,7 +150,8 @@ impl Consumers {
     }
 
     /// The broker drops the acknowledgements that a closing channel still holds back from a busy quorum
-    /// queue. Adding a consumer, of the lowest priority, waits until that queue has caught up.
+    /// queue. Adding a consumer, of the lowest priority, waits until that queue has caught up. On an
+    /// unordered queue it may raise the count of one message.
     async fn flush(&mut self) -> Result<()> {
         self.consume(if self.hold.ordered { SHARD_PREFETCH } else { 1 }, || i32::MIN).await?;
         for queue in &self.queues {
@@ -170,6 +169,11 @@ impl Drop for Consumers {
         self.hold.lease.cancel();
         self.hold.channel.close(REPLY_SUCCESS, "OK".into()).now_or_never();
     }
+}
+
+fn admit(hold: &Hold, prefetch: &mut Prefetch, arrived: Vec<Incoming>) {
+    prefetch.observe(arrived.len(), arrived.iter().map(|incoming| incoming.message.footprint()).sum());
+    hold.put(arrived);
 }
 
 fn ended(hold: &Hold) -> Error {

@@ -139,7 +139,8 @@ async fn on_demand_takes_only_what_is_asked_for() {
 async fn the_prefetch_follows_the_size_of_messages() {
     on_both(async |f| {
         let queue = f.queue(false).await;
-        let large = vec![Arc::new(Message::bytes("job", "1", "effect", vec![7; 512 << 10])); 50];
+        let one = Arc::new(Message::bytes("job", "1", "effect", vec![7; 512 << 10]));
+        let large = vec![one; 50];
         let limits = Intake { max_messages: 200, max_bytes: 4 << 20, ..intake(Part::Main) };
         let subscription = f.rabbit.subscribe(&queue, &limits).await.unwrap();
         let fetches_seven_large = async || {
