@@ -20,9 +20,11 @@ mod relay;
 mod retry;
 mod review;
 mod shutdown;
+mod status;
 pub mod store;
 mod telemetry;
 mod text;
+pub mod topology;
 mod window;
 
 pub use bus::{Bus, DEFAULT_NAMESPACE};
@@ -38,3 +40,5 @@ pub use relay::Relay;
 pub use retry::Retry;
 pub use review::{Decided, Discard, Page, Record, Replay, Review, Select};
 pub use shutdown::shutdown_signal;
+pub use status::{QueueStatus, Status};
+pub use telemetry::Propagator;

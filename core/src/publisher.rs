@@ -8,11 +8,12 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, timeout_at};
+use tracing::Instrument;
 
 use crate::backend::{Address, Backend, Part};
 use crate::lanes::{Keyed, Lanes};
 use crate::retry::outage_pause;
-use crate::telemetry::PublishMeters;
+use crate::telemetry::{PublishMeters, send_span};
 use crate::{Error, ErrorKind, Message, Result};
 
 /// How long one batch may take, reconnection included.
@@ -104,7 +105,8 @@ impl Publisher {
         while let Some(items) = self.next_batch() {
             let batch: Vec<_> = items.iter().map(|item| item.message.clone()).collect();
             let started = Instant::now();
-            let results = send(&*self.backend, &self.address, Part::Main, &batch).await;
+            let span = send_span(self.backend.capabilities().broker, self.address.queue(), batch.len());
+            let results = send(&*self.backend, &self.address, Part::Main, &batch).instrument(span).await;
             self.meters.sent(&results, started.elapsed());
             self.advance(&items, &results, started.elapsed() >= PUBLISH_TIMEOUT);
             for (item, result) in items.into_iter().zip(results) {

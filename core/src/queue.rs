@@ -26,7 +26,7 @@ impl Queue {
     /// error says whether the message [may have arrived](Error::may_have_arrived); so may one whose call
     /// was cancelled.
     pub async fn publish(&self, message: impl IntoMessage) -> Result<String> {
-        self.bus.ensure_open()?;
+        self.bus.ensure_may_publish(self.name())?;
         let message = self.bus.prepare(message).map_err(|error| self.publish_error(error))?;
         let (item, confirmation) = self.publisher.item(message);
         self.publisher.enqueue([item]);
@@ -42,7 +42,7 @@ impl Queue {
         let mut failed_keys = HashSet::new();
         let mut items = Vec::new();
         let mut submit = |message: M| {
-            self.bus.ensure_open()?;
+            self.bus.ensure_may_publish(self.name())?;
             let message = message.into_message()?;
             let key = message.sequence_key.clone().filter(|_| self.is_ordered());
             if key.as_ref().is_some_and(|key| failed_keys.contains(key)) {

@@ -2,22 +2,27 @@
 
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, HashSet};
+use std::iter::repeat;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use moka::future::Cache;
 use tokio::time::{sleep, timeout};
+use uuid::Uuid;
 
 use crate::publisher::PUBLISH_TIMEOUT;
 use crate::retry::outage_pause;
 use crate::store::{IntoStore, OutboxRow, Relayed, Store};
 use crate::text::tidy;
-use crate::{Bus, ErrorKind, Queue, Result};
+use crate::{Bus, Queue, Result};
 
 const BATCH_ROWS: usize = 1000;
 const BATCH_BYTES: usize = 16 << 20;
 /// Bounds how late a deferred row, or one whose notification was missed, goes out.
 const POLL: Duration = Duration::from_secs(1);
+/// Past this many, forgetting costs only a spare copy.
+const REMEMBERED_COPIES: u64 = 100_000;
 
 /// Moves committed messages from a store's outbox to the broker, at least once and in commit order per
 /// sequence key. Any number may run, in any replica. A consumer with transactional handlers runs one itself.
@@ -26,12 +31,16 @@ const POLL: Duration = Duration::from_secs(1);
 pub struct Relay {
     bus: Bus,
     store: Arc<dyn Store>,
+    /// The copies that were confirmed, of rows that still lack one for another subscriber.
+    reached: Cache<(Uuid, String), ()>,
 }
 
 impl Relay {
     /// A relay for the outbox entries of this bus's namespace.
     pub fn new(bus: Bus, store: impl IntoStore) -> Self {
-        Self { bus, store: store.into_store() }
+        let store = store.into_store();
+        bus.routes().offer(store.catalog());
+        Self { bus, store, reached: Cache::new(REMEMBERED_COPIES) }
     }
 
     /// Runs until `signal` resolves, and then takes one more turn. It waits through outages, and fails
@@ -101,14 +110,27 @@ impl Relay {
             }
         }
         let sends = by_queue.into_values().map(|(queue, mut members)| {
-            members.retain(|&at| results[at] == Relayed::Sent);
+            let is_there = |row: &OutboxRow| {
+                row.failures > 0 && self.reached.contains_key(&(row.message.identity(), queue.name().into()))
+            };
+            members.retain(|&at| results[at] == Relayed::Sent && !is_there(&rows[at]));
             let messages: Vec<_> = members.iter().map(|&at| rows[at].message.clone()).collect();
-            async move { members.into_iter().zip(queue.publish_all(messages).await) }
+            async move { (members, queue.publish_all(messages).await, queue) }
         });
-        for (at, sent) in join_all(sends.collect::<Vec<_>>()).await.into_iter().flatten() {
+        let sends = join_all(sends.collect::<Vec<_>>()).await;
+        let copies = || {
+            sends.iter().flat_map(|(members, sent, queue)| members.iter().zip(sent).zip(repeat(queue.name())))
+        };
+        for ((&at, sent), _) in copies() {
             if let Err(error) = sent {
-                results[at] = deferred(&rows[at], &error);
+                results[at] = deferred(&rows[at], error);
             }
+        }
+        let spared = copies().filter(|((at, sent), _)| sent.is_ok() && results[**at] != Relayed::Sent);
+        let spared: Vec<_> =
+            spared.map(|((&at, _), queue)| (rows[at].message.identity(), queue.into())).collect();
+        for copy in spared {
+            self.reached.insert(copy, ()).await;
         }
         if let Some(Relayed::Deferred { error, .. }) =
             results.iter().find(|r| matches!(r, Relayed::Deferred { .. }))
@@ -121,11 +143,11 @@ impl Relay {
 
     async fn destinations(&self, row: &OutboxRow) -> Result<Vec<Queue>> {
         match &row.queue {
-            Some(name) => Ok(vec![self.bus.existing(name).await?]),
-            None => Err(crate::Error::new(
-                ErrorKind::NotFound,
-                format!("nobody subscribes to {:?}", row.message.kind),
-            )),
+            Some(name) => Ok(vec![self.bus.as_owner_of(name).existing(name).await?]),
+            None => {
+                let queues = self.bus.subscribers(&row.message.kind).await?;
+                Ok(queues.iter().map(|queue| self.bus.handle(queue.clone())).collect())
+            }
         }
     }
 }

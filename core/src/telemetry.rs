@@ -1,21 +1,44 @@
 //! Spans, trace context and metrics, named by OpenTelemetry's messaging conventions. No label varies by
 //! message.
 
+use std::fmt::Debug;
 use std::sync::Arc;
 use std::time::Duration;
 
 use metrics::{Counter, Histogram, Label, counter, histogram};
 use tracing::Span;
 
-use crate::{Message, Received, Result};
+use crate::{Bus, Message, Queue, Received, Result};
+
+/// Joins onceq's spans to your tracer, such as an OpenTelemetry layer. Give it to [`Bus::propagate`].
+pub trait Propagator: Debug + Send + Sync + 'static {
+    /// Writes the context of `span` into the `traceparent` and `tracestate` of a new message that has none.
+    fn inject(&self, span: &Span, message: &mut Message);
+
+    /// Makes the context of `message` the parent of `span`, or a link. It is called before the handler's
+    /// span is entered, for each of its messages that has a `traceparent`.
+    fn link(&self, span: &Span, message: &Message);
+}
 
 tokio::task_local! {
     /// The message whose handler is running.
     pub(crate) static HANDLING: Option<Arc<Message>>;
 }
 
-/// A message that a handler publishes continues the trace and the correlation of the one it handles.
-pub(crate) fn inherit(message: &mut Message) {
+/// Gives a new message its trace context: its own, else the tracer's, else that of the message whose
+/// handler publishes it. It takes that one's correlation id too.
+pub(crate) fn stamp(bus: &Bus, message: &mut Message) {
+    if let Some(propagator) = bus.propagator().filter(|_| message.traceparent.is_none()) {
+        let span = tracing::info_span!(
+            "create",
+            otel.kind = "producer",
+            messaging.system = system(bus.capabilities().broker),
+            messaging.operation.name = "create",
+            messaging.message.id = message.id,
+            onceq.kind = message.kind,
+        );
+        propagator.inject(&span, message);
+    }
     let _ = HANDLING.try_with(|cause| {
         let Some(cause) = cause else { return };
         if message.traceparent.is_none() {
@@ -32,18 +55,37 @@ pub(crate) fn cause(messages: &[Received]) -> Option<Arc<Message>> {
     (message.traceparent.is_some() || message.correlation_id.is_some()).then(|| message.clone())
 }
 
-pub(crate) fn process_span(broker: &str, queue: &str, messages: &[Received]) -> Span {
+/// A batch gathers the messages of many callers, so it belongs to none of their traces.
+pub(crate) fn send_span(broker: &str, queue: &str, messages: usize) -> Span {
+    tracing::debug_span!(
+        parent: None,
+        "send",
+        otel.kind = "client",
+        messaging.system = system(broker),
+        messaging.operation.name = "send",
+        messaging.destination.name = queue,
+        messaging.batch.message_count = messages,
+    )
+}
+
+pub(crate) fn process_span(queue: &Queue, messages: &[Received]) -> Span {
     let single = messages.first().filter(|_| messages.len() == 1);
-    tracing::info_span!(
+    let span = tracing::info_span!(
         "process",
         otel.kind = "consumer",
-        messaging.system = system(broker),
-        messaging.destination.name = queue,
+        messaging.system = system(queue.bus().capabilities().broker),
+        messaging.operation.name = "process",
+        messaging.destination.name = queue.name(),
         messaging.batch.message_count = single.is_none().then_some(messages.len()),
         messaging.message.id = single.map(|received| received.message.id.as_str()),
         traceparent = single.and_then(|received| received.message.traceparent.as_deref()),
         onceq.attempt = single.map(|received| received.attempt),
-    )
+    );
+    if let Some(propagator) = queue.bus().propagator() {
+        let traced = messages.iter().filter(|received| received.message.traceparent.is_some());
+        traced.for_each(|received| propagator.link(&span, &received.message));
+    }
+    span
 }
 
 fn system(broker: &str) -> &str {

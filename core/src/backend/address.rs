@@ -10,6 +10,10 @@ use crate::{Error, Result};
 /// SQS allows 80 characters, and the longest suffix takes 14.
 const MAX_STEM: usize = 64;
 const HASH_DIGITS: usize = 16;
+/// Begins the logical name of an internal queue.
+pub(crate) const INTERNAL: &str = "internal:";
+/// Ends the namespace of internal queues on the broker. No user's namespace has a double dash.
+const INTERNAL_NAMESPACE: &str = "--internal";
 
 /// The waits that a broker holds by itself. A longer or odd wait takes several hops.
 pub const LADDER: [Duration; 8] = {
@@ -75,8 +79,24 @@ impl Address {
                 "{queue:?} cannot name a queue: use 1 to 255 bytes with no control character"
             )));
         }
-        let stem = stem(&format!("{namespace}.{queue}"));
-        Ok(Self { namespace: namespace.into(), queue: queue.into(), stem, ordered: false, existing: None })
+        let (namespace, name) = match queue.strip_prefix(INTERNAL) {
+            Some(name) => (format!("{namespace}{INTERNAL_NAMESPACE}"), name),
+            None => (namespace.to_owned(), queue),
+        };
+        let stem = stem(&namespace, &format!(".{name}"));
+        Ok(Self { namespace, queue: queue.into(), stem, ordered: false, existing: None })
+    }
+
+    /// The queue whose main part a broker lists as `physical`, unless its name was shortened.
+    pub(crate) fn from_physical(namespace: &str, physical: &str) -> Option<Self> {
+        let dotted = physical.replace('_', ".");
+        let name = dotted.strip_prefix(namespace)?;
+        let (prefix, name) =
+            name.strip_prefix(INTERNAL_NAMESPACE).map_or(("", name), |name| (INTERNAL, name));
+        let name = name.strip_prefix('.')?;
+        let (name, part) = name.split_once("--").unwrap_or((name, ""));
+        let address = Self::new(namespace, &format!("{prefix}{name}")).ok()?.with_order(!part.is_empty());
+        dotted.starts_with(&address.name(Part::Main)).then_some(address)
     }
 
     /// The same queue, ordered or not.
@@ -86,7 +106,8 @@ impl Address {
         self
     }
 
-    /// The namespace, which holds only letters, digits and dashes.
+    /// The namespace on the broker, which holds only letters, digits and dashes. That of an internal queue
+    /// ends in `--internal`.
     pub fn namespace(&self) -> &str {
         &self.namespace
     }
@@ -98,7 +119,7 @@ impl Address {
 
     /// The name under which a store keeps this queue's rows. It is the same on every broker.
     pub fn qualified(&self) -> String {
-        format!("{}.{}", self.namespace, self.queue)
+        format!("{}.{}", self.namespace.trim_end_matches(INTERNAL_NAMESPACE), self.queue)
     }
 
     /// The physical name of a part. Unless it is an [`Existing`] one, it holds only letters, digits,
@@ -130,12 +151,15 @@ fn is_plain(name: &str) -> bool {
     name.chars().all(allowed) && name.split('-').all(|piece| !piece.is_empty())
 }
 
-fn stem(qualified: &str) -> String {
-    if qualified.len() <= MAX_STEM && is_plain(qualified) {
-        return qualified.to_owned();
+/// `name` begins with its dot.
+fn stem(namespace: &str, name: &str) -> String {
+    let qualified = format!("{namespace}{name}");
+    if qualified.len() <= MAX_STEM && is_plain(name) {
+        return qualified;
     }
-    let words = qualified.split(|c: char| !c.is_ascii_alphanumeric() && c != '.');
-    let mut readable = words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join("-");
+    let words = name.split(|c: char| !c.is_ascii_alphanumeric() && c != '.');
+    let words: Vec<_> = words.filter(|word| !word.is_empty()).collect();
+    let mut readable = format!("{namespace}{}", words.join("-"));
     readable.truncate(MAX_STEM - HASH_DIGITS - 2);
     let hash = Uuid::new_v5(&Uuid::nil(), qualified.as_bytes()).simple().to_string();
     format!("{}--{}", readable.trim_end_matches('-'), &hash[hash.len() - HASH_DIGITS..])

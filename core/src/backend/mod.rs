@@ -12,6 +12,7 @@ use async_trait::async_trait;
 use jiff::Timestamp;
 pub use tokio_util::sync::CancellationToken;
 
+pub(crate) use self::address::INTERNAL;
 pub use self::address::{Address, Existing, LADDER, Part, ladder_step};
 pub use self::url::{ServerUrl, redact};
 use crate::{Message, Result};
@@ -61,6 +62,12 @@ pub trait Backend: Debug + Send + Sync + 'static {
     /// Compares each queue with what `create` would make, with no call per queue where the broker can
     /// list in bulk. It returns one survey for each queue, in order.
     async fn survey(&self, queues: &[Address]) -> Result<Vec<Survey>>;
+
+    /// The physical queues or topics whose names begin with `namespace`, and perhaps others. It is empty
+    /// if the broker does not list them.
+    async fn list(&self, _namespace: &str) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
 
     /// Counts a queue's messages, as freshly as the broker can. A missing part counts as empty.
     async fn count(&self, queue: &Address) -> Result<Counts>;

@@ -57,7 +57,8 @@ impl Consumer {
 
     /// Keeps the ledger, waiting messages and terminal records in `store`.
     pub fn store<S: IntoStore>(mut self, store: S) -> Consumer<S> {
-        self.settings.store = Some(store.into_store());
+        let store = self.settings.store.insert(store.into_store());
+        self.settings.queue.bus().routes().offer(store.catalog());
         Consumer { settings: self.settings, store: PhantomData }
     }
 }

@@ -100,7 +100,7 @@ impl Engine {
         };
         let mut invocation =
             Invocation { messages: jobs.clone().map(received).collect(), work, failures: Vec::new() };
-        let span = telemetry::process_span(capabilities.broker, settings.queue.name(), &invocation.messages);
+        let span = telemetry::process_span(&settings.queue, &invocation.messages);
         let cause = telemetry::cause(&invocation.messages);
         let call = async { handler.call(&settings.middleware, &mut invocation).run().await };
         let call = AssertUnwindSafe(telemetry::HANDLING.scope(cause, call).instrument(span)).catch_unwind();

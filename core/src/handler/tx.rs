@@ -40,13 +40,21 @@ impl<S: Transactional> Tx<S> {
     /// Publishes a follow-up to the queue `name`, if and when this transaction commits. Returns its id.
     pub fn publish(&mut self, name: &str, message: impl IntoMessage) -> Result<String> {
         let entry = self.work.bus.outbox_entry(name, message)?;
-        Ok(self.enqueue(entry))
+        Ok(self.enqueue(vec![entry]))
     }
 
-    fn enqueue(&mut self, entry: OutboxEntry) -> String {
-        let id = entry.message.id.clone();
+    /// As [`Tx::publish`], to every queue that subscribes to the message's kind. A kind with no subscriber
+    /// is an error.
+    pub async fn publish_by_kind(&mut self, message: impl IntoMessage) -> Result<String> {
+        let entries = self.work.bus.outbox_entries(message).await?;
+        Ok(self.enqueue(entries))
+    }
+
+    /// The entries are copies of one message, and there is at least one.
+    fn enqueue(&mut self, entries: Vec<OutboxEntry>) -> String {
+        let id = entries[0].message.id.clone();
         self.work.touched = true;
-        self.work.outbox.push(entry);
+        self.work.outbox.extend(entries);
         id
     }
 }

@@ -138,6 +138,10 @@ impl Backend for MemoryBroker {
         Ok(queues.iter().map(survey).collect())
     }
 
+    async fn list(&self, _namespace: &str) -> Result<Vec<String>> {
+        Ok(self.queues.lock().keys().cloned().collect())
+    }
+
     async fn count(&self, queue: &Address) -> Result<Counts> {
         let read = |part, figure: fn(&Queue) -> u64| {
             self.slot(queue, part).map_or(0, |slot| slot.change(|queue| figure(queue)))

@@ -1,6 +1,7 @@
 //! A broker and a store that live in the process and follow tokio's clock, for tests and simulations.
 
 mod broker;
+mod catalog;
 mod queue;
 mod store;
 mod tables;
@@ -9,6 +10,7 @@ use jiff::Timestamp;
 use tokio::time::Instant;
 
 pub use broker::MemoryBroker;
+pub(crate) use catalog::MemoryCatalog;
 pub use store::{MemoryConnection, MemoryStore};
 
 /// Wall time that runs with tokio's clock, so that it is virtual when that is paused.

@@ -12,11 +12,11 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 use uuid::Uuid;
 
-use super::Clock;
 use super::tables::{Tables, until};
+use super::{Clock, MemoryCatalog};
 use crate::store::{
-    Backlog, Changes, Decision, Due, Facts, Filter, Hold, Lease, LedgerEntry, OutboxBatch, OutboxEntry,
-    OutboxRow, Pruned, Relayed, Store, Stored, Subject, Transaction, Transactional,
+    Backlog, Catalog, Changes, Decision, Due, Facts, Filter, Hold, Lease, LedgerEntry, OutboxBatch,
+    OutboxEntry, OutboxRow, Pruned, Relayed, Store, Stored, Subject, Transaction, Transactional,
 };
 use crate::{Error, ErrorKind, Message, Result};
 
@@ -28,6 +28,7 @@ pub struct MemoryStore {
     state: Arc<Mutex<State>>,
     unlocked: Arc<Notify>,
     enqueued: Arc<Notify>,
+    catalog: Arc<MemoryCatalog>,
     clock: Clock,
 }
 
@@ -235,6 +236,10 @@ impl Store for MemoryStore {
             }
             enqueued.await;
         }
+    }
+
+    fn catalog(&self) -> Option<Arc<dyn Catalog>> {
+        Some(self.catalog.clone())
     }
 }
 

@@ -5,6 +5,7 @@
 //! A `queue` here is an [`Address::qualified`](crate::backend::Address::qualified) name. All times are
 //! by the database's clock, and texts hold no NUL.
 
+mod catalog;
 mod facts;
 mod outbox;
 mod records;
@@ -17,6 +18,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 pub use uuid::Uuid;
 
+pub use catalog::{Catalog, Contents};
 pub(crate) use facts::indexed_id;
 pub use facts::{
     Change, Changes, Facts, Head, KeyChange, Ledger, LedgerChange, Line, Place, Row, RowChange, State,
@@ -90,6 +92,11 @@ pub trait Store: Debug + Send + Sync + 'static {
     /// A number that changes soon after any process commits an outbox entry. It waits until that number
     /// differs from `seen`. It may change for no reason, and may miss entries: the relay also polls.
     async fn outbox_changed(&self, seen: u64) -> u64;
+
+    /// Its topology tables, if it has them. A wrapper should pass this on.
+    fn catalog(&self) -> Option<Arc<dyn Catalog>> {
+        None
+    }
 }
 
 /// A store, or a shared one whose type is only known at run time.
