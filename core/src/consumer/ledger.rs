@@ -146,7 +146,13 @@ impl Engine {
         let (queue, row) = (&self.settings.queue, ruling.row());
         let record = row.filter(|row| row.state == State::Review).and_then(|row| {
             let message = job.case.message.clone();
-            Some(Record::new(queue, message, row.attempts, row.verdict.clone()?, Some(queue.bus().now())))
+            Some(Record::new(
+                queue.name(),
+                message,
+                row.attempts,
+                row.verdict.clone()?,
+                Some(queue.bus().now()),
+            ))
         });
         Decided { next: ruling.next, blocks_key: row.is_some_and(|row| row.place.is_some()), record }
     }

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use jiff::Timestamp;
 
+use crate::backend::Address;
 use crate::store::{Decision, IntoStore, Store, indexed_id};
 use crate::{Error, Message, Progress, Queue, Reason, Result, Verdict};
 
@@ -38,14 +39,14 @@ pub struct Record {
 
 impl Record {
     pub(crate) fn new(
-        queue: &Queue,
+        queue: &str,
         message: Arc<Message>,
         attempts: u32,
         verdict: Verdict,
         since: Option<Timestamp>,
     ) -> Self {
         let Verdict { reason, error, owner } = verdict;
-        Self { queue: queue.name().to_owned(), message, reason, attempts, error, owner, since }
+        Self { queue: queue.to_owned(), message, reason, attempts, error, owner, since }
     }
 
     /// On the broker the record is the message's own counters, and `due` is when it stopped.
@@ -53,7 +54,7 @@ impl Record {
         let Progress { attempts, due, verdict, .. } = message.progress.clone();
         let by_broker =
             || Verdict::new(Reason::DeliveryLimit, "the broker moved it here, not a consumer", None);
-        Self::new(queue, message, attempts, verdict.map_or_else(by_broker, |verdict| *verdict), due)
+        Self::new(queue.name(), message, attempts, verdict.map_or_else(by_broker, |verdict| *verdict), due)
     }
 }
 
@@ -148,13 +149,19 @@ pub struct Decided {
 /// records from other readers meanwhile.
 #[derive(Clone, Debug)]
 pub struct Review {
-    queue: Queue,
+    address: Address,
+    queue: Option<Queue>,
     store: Option<Arc<dyn Store>>,
 }
 
 impl Review {
     pub(crate) fn new(queue: Queue) -> Self {
-        Self { queue, store: None }
+        Self { address: queue.address().clone(), queue: Some(queue), store: None }
+    }
+
+    /// The records in `store`, with no connection to the broker. It can do all but collect.
+    pub fn in_store(address: Address, store: impl IntoStore) -> Self {
+        Self { address, queue: None, store: Some(store.into_store()) }
     }
 
     /// Works on the records of consumers that use `store`.
@@ -177,8 +184,8 @@ impl Review {
     /// Up to `limit` selected records. `after` is 0, or the [`Page::next`] of the page before.
     pub async fn page(&self, select: &Select, after: u64, limit: usize) -> Result<Page> {
         match &self.store {
-            Some(store) => stored::page(&self.queue, &**store, select, after, limit.max(1)).await,
-            None => on_broker::page(&self.queue, select, after, limit.max(1)).await,
+            Some(store) => stored::page(&self.address, &**store, select, after, limit.max(1)).await,
+            None => on_broker::page(self.needs_broker()?, select, after, limit.max(1)).await,
         }
     }
 
@@ -188,33 +195,40 @@ impl Review {
             return Err(Error::invalid("a corrected payload needs exactly one id"));
         }
         match &self.store {
-            Some(store) => stored::decide(&self.queue, &**store, select, rule::Choice::Replay(how)).await,
-            None => on_broker::replay(&self.queue, select, how.payload.as_ref()).await,
+            Some(store) => stored::decide(&self.address, &**store, select, rule::Choice::Replay(how)).await,
+            None => on_broker::replay(self.needs_broker()?, select, how.payload.as_ref()).await,
         }
     }
 
     /// Ends records for good. A tombstone keeps late copies from running. It needs a store.
     pub async fn discard(&self, select: &Select, how: &Discard) -> Result<Decided> {
-        stored::decide(&self.queue, self.needs_store("discard")?, select, rule::Choice::Discard(how)).await
+        stored::decide(&self.address, self.needs_store("discard")?, select, rule::Choice::Discard(how)).await
     }
 
     /// Moves the records on the broker into the store, and returns how many.
     pub async fn collect(&self) -> Result<u64> {
-        on_broker::collect(&self.queue, self.needs_store("collect records")?).await
+        self.collect_only(&Select::all()).await
+    }
+
+    /// As [`Review::collect`], but records that are not selected stay on the broker.
+    pub async fn collect_only(&self, select: &Select) -> Result<u64> {
+        on_broker::collect(self.needs_broker()?, self.needs_store("collect records")?, select).await
     }
 
     /// What was decided about this message id, oldest first. It needs a store.
     pub async fn decisions(&self, id: &str) -> Result<Vec<Decision>> {
-        self.needs_store("show decisions")?
-            .decisions(&self.queue.address().qualified(), &indexed_id(id))
-            .await
+        self.needs_store("show decisions")?.decisions(&self.address.qualified(), &indexed_id(id)).await
+    }
+
+    fn needs_broker(&self) -> Result<&Queue> {
+        self.queue.as_ref().ok_or_else(|| Error::invalid("it takes the broker; begin with `Queue::review`"))
     }
 
     fn needs_store(&self, to: &str) -> Result<&dyn Store> {
         let why = || {
             format!(
                 "it takes a store to {to}; with one, collect the records of {:?} first",
-                self.queue.name()
+                self.address.queue()
             )
         };
         self.store.as_deref().ok_or_else(|| Error::invalid(why()))

@@ -95,11 +95,12 @@ pub(super) async fn replay(queue: &Queue, select: &Select, payload: Option<&Byte
     pass.close().await.map(|()| decided)
 }
 
-pub(super) async fn collect(queue: &Queue, store: &dyn Store) -> Result<u64> {
+pub(super) async fn collect(queue: &Queue, store: &dyn Store, select: &Select) -> Result<u64> {
     let (pass, mut count) = (Pass::open(queue).await?, 0);
     while let Some(batch) = pass.next().await? {
-        let (records, receipts): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
-        stored::insert(queue, store, records).await?;
+        let selected = batch.into_iter().filter(|(record, _)| select.matches(record));
+        let (records, receipts): (Vec<_>, Vec<_>) = selected.unzip();
+        stored::insert(queue.address(), store, records).await?;
         count += receipts.len() as u64;
         receipts.into_iter().for_each(Receipt::ack);
     }

@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use super::rule::{self, Choice, Order};
 use super::{Decided, PAGE_BYTES, PAGE_ROWS, Page, Record, Select};
+use crate::backend::Address;
 use crate::consumer::LEASE;
 use crate::store::{Change, Changes, Filter, Row, RowChange, State, Store, Stored, Subject};
-use crate::{Message, Progress, Queue, Result, Verdict};
+use crate::{Message, Progress, Result, Verdict};
 
 pub(super) async fn page(
-    queue: &Queue,
+    queue: &Address,
     store: &dyn Store,
     select: &Select,
     after: u64,
@@ -23,19 +24,19 @@ pub(super) async fn page(
         _ => None,
     };
     let record = |Stored { row, message, since, .. }| {
-        Some(Record::new(queue, Arc::new(message), row.attempts, row.verdict?, Some(since)))
+        Some(Record::new(queue.queue(), Arc::new(message), row.attempts, row.verdict?, Some(since)))
     };
     Ok(Page { records: rows.into_iter().filter_map(record).collect(), next })
 }
 
 /// Goes by position, which a row keeps, so a replayed message that fails again is not met twice.
 pub(super) async fn decide(
-    queue: &Queue,
+    queue: &Address,
     store: &dyn Store,
     select: &Select,
     choice: Choice<'_>,
 ) -> Result<Decided> {
-    let (name, mut decided, mut after) = (queue.address().qualified(), Decided::default(), 0);
+    let (name, mut decided, mut after) = (queue.qualified(), Decided::default(), 0);
     loop {
         let mut rows = read(queue, store, select, after, PAGE_ROWS).await?;
         let Some(last) = rows.last() else { return Ok(decided) };
@@ -67,13 +68,13 @@ pub(super) async fn decide(
 }
 
 /// Writes records that came from the broker. A copy of one that is already there merges into it.
-pub(super) async fn insert(queue: &Queue, store: &dyn Store, records: Vec<Record>) -> Result<()> {
+pub(super) async fn insert(queue: &Address, store: &dyn Store, records: Vec<Record>) -> Result<()> {
     let subject = |record: &Record| Subject::of(&record.message, record.message.identity(), false);
     let mut records: Vec<_> = records.into_iter().map(|record| (subject(&record), record)).collect();
     while !records.is_empty() {
         let (subjects, round): (Vec<_>, Vec<_>) =
             take_independent(&mut records, |(subject, _)| subject).into_iter().unzip();
-        let (transaction, facts) = store.open(&queue.address().qualified(), &subjects, LEASE).await?;
+        let (transaction, facts) = store.open(&queue.qualified(), &subjects, LEASE).await?;
         let put = |(record, facts): (Record, crate::store::Facts)| {
             let Record { message, reason, attempts, error, owner, .. } = record;
             let verdict = Some(Verdict::new(reason, &error, owner.as_deref()));
@@ -98,7 +99,7 @@ pub(super) async fn insert(queue: &Queue, store: &dyn Store, records: Vec<Record
 }
 
 async fn read(
-    queue: &Queue,
+    queue: &Address,
     store: &dyn Store,
     select: &Select,
     after: u64,
@@ -110,7 +111,7 @@ async fn read(
     }
     let ids = ids.unwrap_or_default();
     let filter = Filter { state: State::Review, ids, reason, kind, after, max_rows, max_bytes: PAGE_BYTES };
-    store.rows(&queue.address().qualified(), &filter).await
+    store.rows(&queue.qualified(), &filter).await
 }
 
 /// Takes those that share no effect and no key, which one transaction can decide from one reading.
