@@ -14,6 +14,8 @@ use crate::{Failure, Message, Reason, Retry, Verdict};
 pub(super) const SUSPECT_AFTER: u32 = 2;
 /// How often a copy looks whether another worker's live claim has ended.
 const CLAIM_POLL: Duration = Duration::from_secs(1);
+/// The shortest wait that a broker holds by itself.
+const OUTAGE_WAIT: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 pub(super) struct Policy {
@@ -89,6 +91,10 @@ impl Policy {
     }
 
     pub(super) fn sentence(&self, case: &Case, failure: &Failure) -> Sentence {
+        if failure.is_outage {
+            let verdict = self.verdict(failure.reason, &failure.to_string());
+            return Sentence { attempts: case.attempts, retry_after: Some(OUTAGE_WAIT), verdict };
+        }
         let attempts = case.attempts.saturating_add(case.effect.is_some().into());
         let (reason, retried) = match (failure.reason, case.effect) {
             (Reason::OutcomeUnknown, Some(Effect::External { idempotent: true })) => {

@@ -10,6 +10,8 @@ use crate::{BoxError, Reason};
 pub struct Failure {
     /// Why it goes to review, unless it is retried.
     pub(crate) reason: Reason,
+    /// Whether it is the worker's trouble and not the message's, and so costs no attempt.
+    pub(crate) is_outage: bool,
     cause: BoxError,
 }
 
@@ -17,6 +19,12 @@ impl Failure {
     /// Nothing happened, and a later attempt may work.
     pub fn temporary(cause: impl Into<BoxError>) -> Self {
         Self::because(Reason::AttemptsExhausted, cause)
+    }
+
+    /// Nothing happened, because this worker cannot handle any message now. The message comes again in
+    /// a second at no cost of an attempt, however often this is returned.
+    pub fn outage(cause: impl Into<BoxError>) -> Self {
+        Self { is_outage: true, ..Self::temporary(cause) }
     }
 
     /// The message needs a person. `?` gives the same.
@@ -41,7 +49,7 @@ impl Failure {
     }
 
     pub(crate) fn because(reason: Reason, cause: impl Into<BoxError>) -> Self {
-        Self { reason, cause: cause.into() }
+        Self { reason, is_outage: false, cause: cause.into() }
     }
 
     pub(crate) fn from_panic(panic: &(dyn std::any::Any + Send)) -> Self {
