@@ -18,7 +18,7 @@ pub(crate) mod migrate;
 pub(crate) mod outbox;
 pub(crate) mod prune;
 pub(crate) mod reports;
-mod value;
+pub(crate) mod value;
 
 use std::error::Error as StdError;
 
@@ -26,7 +26,7 @@ use async_trait::async_trait;
 use onceq_core::{Error, ErrorKind, Result};
 use sqlx::error::DatabaseError;
 
-pub(crate) use value::{Param, Record, Value, micros, params};
+pub(crate) use value::{Param, Record, Value, params};
 
 /// What a session will do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -13,10 +13,10 @@ pub(super) const BY_STATE: &str = "state <> ''";
 
 pub(crate) async fn rows(database: &impl Database, queue: &str, filter: &Filter) -> Result<Vec<Stored>> {
     let mut params = params![filter.max_rows, queue, filter.state.as_str(), filter.after];
-    let mut condition = "queue = $2 AND state = $3".to_owned();
+    let mut condition = String::new();
     let mut narrow = |test: &str, param| {
         params.push(param);
-        condition += &format!(" AND {}", test.replace('?', &format!("${}", params.len())));
+        condition += &format!("{} AND ", test.replace('?', &format!("${}", params.len())));
     };
     if let Some(reason) = filter.reason {
         narrow("reason = ?", reason.as_str().into());
@@ -25,14 +25,14 @@ pub(crate) async fn rows(database: &impl Database, queue: &str, filter: &Filter)
         narrow("kind = ?", Param::prose(&**kind));
     }
     let order = if filter.ids.is_empty() {
-        format!("{BY_STATE} AND position > $4 ORDER BY position")
+        format!("queue = $2 AND state = $3 AND {BY_STATE} AND position > $4 ORDER BY position")
     } else {
         narrow("message_id {in ?}", Param::list(filter.ids.iter().map(String::as_str)));
-        // The sum keeps the planner from walking all rows in order to find a few.
-        "position + 0 > $4 ORDER BY position + 0".to_owned()
+        // These expressions fit no index, which keeps the planner from walking a queue to find a few ids.
+        "queue || '' = $2 AND state || '' = $3 AND position + 0 > $4 ORDER BY position + 0".to_owned()
     };
     let select =
-        |columns: &str| format!("SELECT {columns} FROM {{waiting}} WHERE {condition} AND {order} LIMIT $1");
+        |columns: &str| format!("SELECT {columns} FROM {{waiting}} WHERE {condition} {order} LIMIT $1");
 
     let mut session = database.begin(Access::Read).await?;
     let sizes = session.fetch(&select("length(message)"), params.clone()).await?;

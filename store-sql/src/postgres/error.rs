@@ -31,10 +31,14 @@ fn is_fatal(error: &dyn DatabaseError) -> bool {
     error.try_downcast_ref::<PgDatabaseError>().is_some_and(|error| error.severity() != PgSeverity::Error)
 }
 
-/// Whether the connection is of no more use: anything but a statement that the server refused.
+/// Anything but a statement that the server refused.
+pub(super) fn is_lost(error: &sqlx::Error) -> bool {
+    error.as_database_error().is_none_or(is_fatal)
+}
+
+/// A standby still answers, but only a new connection can reach the new primary.
 pub(super) fn ends_connection(error: &sqlx::Error) -> bool {
-    // A standby answers, but the next connection may reach the new primary.
-    error.as_database_error().is_none_or(|error| is_fatal(error) || error.code().as_deref() == Some("25006"))
+    is_lost(error) || error.as_database_error().is_some_and(|error| error.code().as_deref() == Some("25006"))
 }
 
 pub(super) fn silent() -> Error {

@@ -22,13 +22,11 @@ use tokio::sync::watch;
 use uuid::Uuid;
 
 use self::error::bounded;
-use self::pool::{Lender, MIN_CONNECTIONS};
+use self::pool::{Lender, MIN_CONNECTIONS, PING};
 use self::session::PgSession;
 use crate::common::migrate::{Migrate, migrate};
 use crate::common::{self, Access, Database, Session, leases, params};
 
-/// An idle connection that takes longer to answer is replaced.
-const PING: Duration = Duration::from_secs(3);
 /// How often, in milliseconds, the server looks during a statement whether its client is still there.
 const CLIENT_CHECK: &str = "250";
 

@@ -18,7 +18,7 @@ use crate::common::{Access, Session, params};
 
 const CHANNEL: &str = "onceq_outbox";
 /// Of the transactions that commit together only one notifies, and the others may end after it. So each
-/// notification is repeated after these pauses. Then the listener checks that its connection is alive.
+/// notification is repeated after these pauses.
 const ECHOES: [Duration; 3] =
     [Duration::from_millis(5), Duration::from_millis(45), Duration::from_millis(250)];
 const RECONNECT: Duration = Duration::from_secs(1);

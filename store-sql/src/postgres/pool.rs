@@ -27,6 +27,9 @@ const LONGEST_LOAN: Duration = Duration::from_secs(60);
 const SWEEP: Duration = Duration::from_millis(20);
 /// How long a statement that its handler abandoned may go on before its connection is closed.
 const GRACE: Duration = Duration::from_millis(250);
+/// An idle connection that takes longer to answer is replaced.
+pub(super) const PING: Duration = Duration::from_secs(3);
+/// How long a call waits for the pool before it asks whether the server is up.
 const PROBE: Duration = Duration::from_secs(2);
 
 /// A pool with the same server, credentials and hooks.
@@ -84,9 +87,9 @@ impl Lender {
                 _ => self.acquire(loan.place.is_some()).await?,
             };
             let outcome = timeout(SILENCE, start.start(loan.live.insert(live).get())).await;
-            let answered = outcome.is_ok();
+            let stale = matches!(&outcome, Ok(Err(error)) if error::is_lost(error));
             match loan.judge(outcome) {
-                Err(_) if loan.live.is_none() && answered && tries > 0 => tries -= 1,
+                Err(_) if stale && tries > 0 => tries -= 1,
                 outcome => return outcome.map(|output| (loan, output)),
             }
         }
@@ -193,13 +196,14 @@ impl Live {
     async fn give_back(mut self) {
         let connection = self.get();
         let unnest = async {
-            if PgTransactionManager::get_transaction_depth(connection) > 0 {
-                connection.execute("BEGIN").await?;
-                PgTransactionManager::rollback(connection).await?;
+            if PgTransactionManager::get_transaction_depth(connection) == 0 {
+                // The pool's own ping would wait for ever on a silent connection.
+                return connection.ping().await;
             }
-            Ok(())
+            connection.execute("BEGIN").await?;
+            PgTransactionManager::rollback(connection).await
         };
-        if bounded(unnest).await.is_ok() {
+        if matches!(timeout(PING, unnest).await, Ok(Ok(()))) {
             drop(self.connection.take());
         }
     }

@@ -19,7 +19,8 @@ use super::text::Call;
 use super::{Postgres, error};
 use crate::common::changes::{Opened, Writes};
 use crate::common::facts::{self, Found};
-use crate::common::{self, Record, Value, micros};
+use crate::common::value::micros;
+use crate::common::{self, Record, Value};
 
 pub(super) const GUARD: &str = "onceq_guard";
 const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED;";
@@ -46,9 +47,6 @@ impl Postgres {
     ) -> Result<(Box<dyn Transaction>, Vec<Facts>)> {
         let store = &self.0;
         let place = store.lender.place().await?;
-        let mut sorted: Vec<_> = subjects.iter().collect();
-        sorted.sort_unstable_by_key(|subject| &subject.effect_key);
-
         let mut sql = String::with_capacity(300 + 150 * subjects.len());
         sql.extend([
             BEGIN,
@@ -58,15 +56,20 @@ impl Postgres {
             &store.quoted,
             ".refuse_commit();",
         ]);
-        Call::new(&mut sql, &store.quoted, "lock_subjects")
-            .text(queue)
-            .texts(facts::keys(subjects))
-            .texts(sorted.iter().map(|subject| &*subject.effect_key))
-            .texts(sorted.iter().map(|subject| &*subject.id))
-            .values(sorted.iter().map(|subject| Some(subject.identity)))
-            .text(&millis(patience))
-            .text(store.client_check)
-            .end();
+        let call = if let [Subject { identity, id, effect_key, key: None }] = subjects {
+            let call = Call::new(&mut sql, &store.quoted, "lock_subject");
+            call.text(queue).text(effect_key).text(id).text(&identity.to_string())
+        } else {
+            let mut sorted: Vec<_> = subjects.iter().collect();
+            sorted.sort_unstable_by_key(|subject| &subject.effect_key);
+            Call::new(&mut sql, &store.quoted, "lock_subjects")
+                .text(queue)
+                .texts(facts::keys(subjects))
+                .texts(sorted.iter().map(|subject| &*subject.effect_key))
+                .texts(sorted.iter().map(|subject| &*subject.id))
+                .values(sorted.iter().map(|subject| Some(subject.identity)))
+        };
+        call.text(&millis(patience)).text(store.client_check).end();
         let (loan, answer) = store.lender.lend(Some(place), Open(sql)).await?;
 
         let (durability, facts) = match answer {

@@ -186,6 +186,31 @@ BEGIN
     RETURN json_build_array(_durability, _ledger, _rows, _lines);
 END $$;
 
+-- The same for the commonest case, which is cheaper without arrays: one subject with no sequence key,
+-- of which nothing is known.
+CREATE FUNCTION {lock_subject}(
+    _queue text, _effect text, _id text, _identity uuid, _patience text, _client_check text
+) RETURNS text LANGUAGE plpgsql SET enable_seqscan = off AS $$
+DECLARE
+    _ignored text := set_config('lock_timeout', '5000', true)
+        || set_config('idle_in_transaction_session_timeout', _patience, true)
+        || set_config('client_connection_check_interval', _client_check, true);
+BEGIN
+    IF current_setting('synchronous_commit') IN ('on', 'off') THEN
+        INSERT INTO {ledger} (recorded, queue, effect_key, message_id) VALUES (now(), _queue, _effect, _id)
+        ON CONFLICT DO NOTHING;
+        IF FOUND THEN
+            PERFORM FROM {waiting} WHERE identity = _identity AND queue = _queue;
+            IF NOT FOUND THEN
+                RETURN NULL;
+            END IF;
+            DELETE FROM {ledger} WHERE queue = _queue AND effect_key = _effect;
+        END IF;
+    END IF;
+    RETURN {lock_subjects}(
+        _queue, ARRAY[]::text[], ARRAY[_effect], ARRAY[_id], ARRAY[_identity], _patience, _client_check);
+END $$;
+
 -- The writes of a commit that carry no message. The transaction holds the locks on all that they touch.
 CREATE FUNCTION {settle_subjects}(
     _queue text, _effects text[], _ids text[], _tokens uuid[], _micros bigint[], _freed text[],
