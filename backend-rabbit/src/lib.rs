@@ -164,8 +164,17 @@ impl Backend for Rabbit {
         self.topology.survey(queues).await
     }
 
+    async fn list(&self, _namespace: &str) -> Result<Vec<String>> {
+        let Some(management) = self.management() else { return Ok(Vec::new()) };
+        Ok(management.queues().await?.into_iter().map(|queue| queue.name).collect())
+    }
+
     async fn count(&self, queue: &Address) -> Result<Counts> {
         self.topology.count(queue).await
+    }
+
+    async fn has_suspects(&self, queue: &Address) -> Result<bool> {
+        self.topology.has_suspects(queue).await
     }
 
     async fn delete(&self, queue: &Address) -> Result<()> {

@@ -243,6 +243,10 @@ impl Topology {
         Ok(counts)
     }
 
+    pub(crate) async fn has_suspects(&self, queue: &Address) -> Result<bool> {
+        Ok(self.probe(&queue.name(Part::Isolation)).await?.is_some_and(|found| found.message_count() > 0))
+    }
+
     async fn probe(&self, name: &str) -> Result<Option<Queue>> {
         found(self.on_channel("inspect", name, |channel| async move { look_up(&channel, name).await }).await)
     }

@@ -72,6 +72,12 @@ pub trait Backend: Debug + Send + Sync + 'static {
     /// Counts a queue's messages, as freshly as the broker can. A missing part counts as empty.
     async fn count(&self, queue: &Address) -> Result<Counts>;
 
+    /// Whether the isolation part holds anything. Idle consumers ask now and then, so override it where
+    /// `count` is dear.
+    async fn has_suspects(&self, queue: &Address) -> Result<bool> {
+        Ok(self.count(queue).await?.isolated > 0)
+    }
+
     /// Deletes the queue's own parts and delay steps, with whatever they hold. Missing ones are no error.
     async fn delete(&self, queue: &Address) -> Result<()>;
 

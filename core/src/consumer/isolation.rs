@@ -46,10 +46,9 @@ impl Engine {
         let mut last_seen = Instant::now();
         // Counts may lag, so they do not overrule what this worker has just sent.
         let mut just_sent = false;
-        let any_counted =
-            || async { queue.bus().backend().count(queue.address()).await.is_ok_and(|c| c.isolated > 0) };
         loop {
-            if just_sent || self.stopping.run_until_cancelled(any_counted()).await == Some(true) {
+            let look = queue.bus().backend().has_suspects(queue.address());
+            if just_sent || matches!(self.stopping.run_until_cancelled(look).await, Some(Ok(true))) {
                 last_seen = Instant::now();
                 if let Err(error) = self.empty_isolation().await {
                     tracing::warn!(queue = queue.name(), %error, "cannot take suspects now");
