@@ -56,14 +56,6 @@ impl Secrets {
     pub(crate) fn log(&self, line: &str) {
         tracing::debug!(target: "librdkafka", "{}", self.hide(line));
     }
-
-    /// Why a client could not be made. The wrapper's own text would show the setting's value.
-    pub(crate) fn refusal(&self, error: &KafkaError) -> Error {
-        Error::invalid(self.hide(&match error {
-            KafkaError::ClientConfig(_, why, name, _) => format!("the option `{name}` is wrong: {why}"),
-            other => format!("cannot make a Kafka client: {other}"),
-        }))
-    }
 }
 
 /// A client that is dropped on a thread of its own, because librdkafka joins its threads then.

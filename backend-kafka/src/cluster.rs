@@ -1,29 +1,24 @@
-//! The connection that asks the cluster about topics, offsets and groups.
+//! Questions to the cluster about topics, offsets and groups.
 
 use std::collections::{BTreeSet, HashMap};
 use std::fmt::{self, Display};
 use std::ops::Range;
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::try_join;
 use onceq_core::{Error, ErrorKind, Result};
-use parking_lot::Mutex;
 use rdkafka::admin::{AdminOptions, ResourceSpecifier};
 use rdkafka::error::RDKafkaErrorCode as Code;
 use rdkafka::{Offset, TopicPartitionList};
 use tokio::task::spawn_blocking;
-use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
 
-use crate::client::{closed, code_of, failed, kind_of};
-use crate::native::Admin;
+use crate::client::{code_of, failed};
+use crate::link::Link;
 use crate::offsets::Checkpoint;
 use crate::settings::Settings;
 
-/// A host name may have a dead address before a live one, so one refused round proves nothing.
-const CONNECT_ROUNDS: usize = 3;
-/// How long a connection error explains the calls that time out after it.
-const TROUBLE_LASTS: Duration = Duration::from_secs(45);
+const LISTING_WAIT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Partition {
@@ -80,100 +75,49 @@ impl Topics {
 }
 
 pub(crate) struct Cluster {
-    pub(crate) settings: Settings,
-    /// Counts the clients that have not ended yet.
-    pub(crate) threads: TaskTracker,
-    pub(crate) closing: CancellationToken,
-    /// The session timeouts that the brokers allow. These are Kafka's defaults until they tell.
+    pub(crate) settings: Arc<Settings>,
+    pub(crate) link: Link,
+    /// The session timeouts that the brokers allow.
     pub(crate) sessions: Range<Duration>,
-    admin: Mutex<Option<Admin>>,
-    trouble: Mutex<Option<(Instant, Error)>>,
 }
 
 impl Cluster {
     pub(crate) async fn connect(settings: Settings) -> Result<Self> {
-        let threads = TaskTracker::new();
-        let (config, tracker) = (settings.config(&[]), threads.clone());
-        let admin = spawn_blocking(move || Admin::new(config, &tracker)).await.map_err(|_| closed())?;
-        let admin = admin.map_err(|error| settings.secrets.refusal(&error).context(&settings.url))?;
-        let mut cluster = Self {
-            settings,
-            threads,
-            closing: CancellationToken::new(),
-            sessions: Duration::from_secs(6)..Duration::from_secs(1800),
-            admin: Mutex::new(Some(admin.clone())),
-            trouble: Mutex::default(),
-        };
-        let brokers = tokio::select! {
-            brokers = admin.brokers() => brokers,
-            code = cluster.refusal(&admin) => Err(code),
-        };
-        let doing = format!("connect to {}", cluster.settings.url);
-        let broker =
-            brokers.map_err(|code| cluster.explain(doing, code))?.first().copied().unwrap_or_default();
+        let settings = Arc::new(settings);
+        let usual = Duration::from_secs(6)..Duration::from_secs(1800);
+        let mut cluster = Self { link: Link::new(settings.clone()), settings, sessions: usual };
+        let link = &cluster.link;
+        let brokers = link.ask(format!("connect to {}", cluster.settings.url), |admin| async move {
+            tokio::select! {
+                brokers = admin.brokers() => brokers,
+                code = link.refusal() => Err(code),
+            }
+        });
+        let broker = brokers.await?.first().copied().unwrap_or_default();
         // An account need not be allowed to read a broker's settings.
         let limits = cluster.configs(&[ResourceSpecifier::Broker(broker)]).await.unwrap_or_default();
-        let limit = |name: &str| Some(Duration::from_millis(limits.first()?.get(name)?.parse().ok()?));
-        if let (Some(min), Some(max)) =
-            (limit("group.min.session.timeout.ms"), limit("group.max.session.timeout.ms"))
-        {
-            cluster.sessions = min..max;
+        let limit = |end| limits.first()?.get(&format!("group.{end}.session.timeout.ms"))?.parse().ok();
+        if let (Some(min), Some(max)) = (limit("min"), limit("max")) {
+            cluster.sessions = Duration::from_millis(min)..Duration::from_millis(max);
         }
         Ok(cluster)
     }
 
-    /// Returns once connecting is hopeless. librdkafka itself would try until the request timed out.
-    async fn refusal(&self, admin: &Admin) -> Code {
-        let mut rounds = 0;
-        loop {
-            for code in self.note_troubles(admin) {
-                rounds += usize::from(code == Code::AllBrokersDown);
-                if kind_of(code) == ErrorKind::Denied || rounds == CONNECT_ROUNDS {
-                    return Code::AllBrokersDown;
-                }
-            }
-            tokio::time::sleep(Duration::from_millis(20)).await;
-        }
-    }
-
-    fn note_troubles(&self, admin: &Admin) -> Vec<Code> {
-        let troubles = admin.troubles();
-        let telling = troubles.iter().filter(|(code, _)| *code != Code::AllBrokersDown);
-        if let Some((code, reason)) = telling.max_by_key(|(code, _)| kind_of(*code) == ErrorKind::Denied) {
-            let kind =
-                if kind_of(*code) == ErrorKind::Denied { ErrorKind::Denied } else { ErrorKind::Unavailable };
-            *self.trouble.lock() =
-                Some((Instant::now(), Error::new(kind, self.settings.secrets.hide(reason))));
-        }
-        troubles.into_iter().map(|(code, _)| code).collect()
-    }
-
-    /// Like [`failed`], but silence is put down to the latest connection error.
-    pub(crate) fn explain(&self, doing: impl Display, code: Code) -> Error {
-        if let Err(closed) = self.admin() {
-            return closed;
-        }
-        let silent = matches!(code, Code::OperationTimedOut | Code::TimedOutQueue | Code::AllBrokersDown);
-        match &*self.trouble.lock() {
-            Some((at, trouble)) if silent && at.elapsed() < TROUBLE_LASTS => {
-                trouble.clone().context(format_args!("cannot {doing}"))
-            }
-            _ => failed(doing, code),
-        }
-    }
-
-    pub(crate) fn admin(&self) -> Result<Admin> {
-        let admin = self.admin.lock().clone().ok_or_else(closed)?;
-        self.note_troubles(&admin);
-        Ok(admin)
-    }
-
     pub(crate) async fn describe<S: AsRef<str>>(&self, names: &[S]) -> Result<Topics> {
-        let admin = self.admin()?;
         let names: BTreeSet<_> = names.iter().map(AsRef::as_ref).collect();
-        let Some(&first) = names.first() else { return Ok(Topics(HashMap::new())) };
-        let topics = admin.topics(names).await;
-        topics.map(Topics).map_err(|code| self.explain(format_args!("describe the topic {first}"), code))
+        let Some(first) = names.first() else { return Ok(Topics(HashMap::new())) };
+        let doing = format!("describe the topic {first}");
+        self.link.ask(doing, |admin| async move { admin.topics(names).await.map(Topics) }).await
+    }
+
+    pub(crate) async fn topics_starting_with(&self, prefix: &str) -> Result<Vec<String>> {
+        let all = self.link.ask("list the topics", |admin| async move {
+            let fetched = spawn_blocking(move || admin.inner().fetch_metadata(None, LISTING_WAIT)).await;
+            fetched.map_err(|_| Code::Fail)?.map_err(|error| code_of(&error))
+        });
+        let all = all.await?;
+        let names = all.topics().iter().map(|topic| topic.name());
+        Ok(names.filter(|name| name.starts_with(prefix)).map(Into::into).collect())
     }
 
     /// Each resource's settings, in order. Those of a missing or forbidden one are empty.
@@ -184,10 +128,11 @@ impl Cluster {
         if resources.is_empty() {
             return Ok(Vec::new());
         }
-        let described = self.admin()?.describe_configs(resources, &AdminOptions::new()).await;
-        let described = described.map_err(|error| self.explain("read Kafka's settings", code_of(&error)))?;
+        let described = self.link.ask("read Kafka's settings", |admin| async move {
+            admin.describe_configs(resources, &AdminOptions::new()).await.map_err(|error| code_of(&error))
+        });
         let entries =
-            described.into_iter().map(|resource| resource.into_iter().flat_map(|found| found.entries));
+            described.await?.into_iter().map(|resource| resource.into_iter().flat_map(|found| found.entries));
         Ok(entries
             .map(|entries| entries.filter_map(|entry| Some((entry.name, entry.value?))).collect())
             .collect())
@@ -196,14 +141,14 @@ impl Cluster {
     /// The offsets that each partition's log holds.
     pub(crate) async fn logs(&self, partitions: &[Partition]) -> Result<HashMap<Partition, Range<i64>>> {
         let Some(first) = partitions.first() else { return Ok(HashMap::new()) };
-        let admin = self.admin()?;
-        let both =
-            try_join(admin.offsets(partitions, Offset::Beginning), admin.offsets(partitions, Offset::End));
-        let doing = || format!("read the offsets of the topic {}", first.topic);
-        let (starts, ends) = both.await.map_err(|code| self.explain(doing(), code))?;
-        let log =
-            |partition: &Partition| Some((partition.clone(), *starts.get(partition)?..*ends.get(partition)?));
-        partitions.iter().map(log).collect::<Option<_>>().ok_or_else(|| failed(doing(), Code::Partial))
+        let logs =
+            self.link.ask(format!("read the offsets of the topic {}", first.topic), |admin| async move {
+                let at = |end| admin.offsets(partitions, end);
+                let (starts, ends) = try_join(at(Offset::Beginning), at(Offset::End)).await?;
+                let log = |at: &Partition| Some((at.clone(), *starts.get(at)?..*ends.get(at)?));
+                partitions.iter().map(log).collect::<Option<_>>().ok_or(Code::Partial)
+            });
+        logs.await
     }
 
     pub(crate) async fn checkpoints(
@@ -214,16 +159,18 @@ impl Cluster {
         if partitions.is_empty() {
             return Ok(HashMap::new());
         }
-        match self.admin()?.committed(group, partitions).await {
-            Err(Code::GroupIdNotFound) => Ok(HashMap::new()),
-            found => found
-                .map_err(|code| self.explain(format_args!("read the commits of the group {group}"), code)),
-        }
+        let doing = format!("read the commits of the group {group}");
+        self.link
+            .ask(doing, |admin| async move { or_no_group(admin.committed(group, partitions).await) })
+            .await
     }
 
-    /// Lets go of the connection. It ends once the calls in progress do.
-    pub(crate) fn close(&self) {
-        self.admin.lock().take();
-        self.threads.close();
+    pub(crate) async fn members(&self, group: &str) -> Result<usize> {
+        let doing = format!("describe the group {group}");
+        self.link.ask(doing, |admin| async move { or_no_group(admin.members(group).await) }).await
     }
+}
+
+fn or_no_group<T: Default>(answer: Result<T, Code>) -> Result<T, Code> {
+    answer.or_else(|code| if code == Code::GroupIdNotFound { Ok(T::default()) } else { Err(code) })
 }

@@ -3,6 +3,7 @@
 
 mod client;
 mod cluster;
+mod link;
 mod names;
 mod native;
 mod offsets;
@@ -108,6 +109,14 @@ impl Backend for Kafka {
         self.cluster.survey(queues).await
     }
 
+    async fn list(&self, namespace: &str) -> Result<Vec<String>> {
+        self.cluster.topics_starting_with(namespace).await
+    }
+
+    async fn has_suspects(&self, queue: &Address) -> Result<bool> {
+        Ok(self.cluster.unfinished(queue, &[Part::Isolation]).await? != [0])
+    }
+
     async fn count(&self, queue: &Address) -> Result<Counts> {
         self.cluster.count(queue).await
     }
@@ -117,9 +126,8 @@ impl Backend for Kafka {
     }
 
     async fn close(&self) {
-        self.cluster.closing.cancel();
-        self.cluster.close();
+        self.cluster.link.close().await;
         self.publisher.close().await;
-        let _ = tokio::time::timeout(CLOSE_WAIT, self.cluster.threads.wait()).await;
+        let _ = tokio::time::timeout(CLOSE_WAIT, self.cluster.link.threads.wait()).await;
     }
 }

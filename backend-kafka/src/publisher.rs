@@ -74,7 +74,7 @@ impl Publisher {
         let reports = timeout(2 * self.cluster.settings.publish_timeout, producer.send(&route, batch));
         let everything =
             |code| (0..batch.len()).map(|index| Failure { index, code, in_doubt: true }).collect();
-        let failures = match self.cluster.closing.run_until_cancelled(reports).await {
+        let failures = match self.cluster.link.closing.run_until_cancelled(reports).await {
             Some(Ok(Ok(failures))) => failures,
             Some(_) => everything(Code::Fatal),
             None => return vec![Err(closed().in_doubt()); batch.len()],
@@ -114,7 +114,7 @@ impl Publisher {
 
     async fn producer(&self) -> Result<Arc<Producer>> {
         let mut slot = self.producer.lock().await;
-        if self.cluster.closing.is_cancelled() {
+        if self.cluster.link.closing.is_cancelled() {
             return Err(closed());
         }
         if let Some(producer) = slot.as_ref().filter(|producer| producer.is_sound()) {
@@ -165,8 +165,7 @@ impl Producer {
         ]);
         let client: KafkaResult<ThreadedProducer<_>> =
             config.create_with_context(Reporter(settings.secrets.clone()));
-        let client =
-            Detached::new(client.map_err(|error| settings.secrets.refusal(&error))?, &cluster.threads);
+        let client = Detached::new(client.map_err(|error| settings.refusal(&error))?, &cluster.link.threads);
         // librdkafka asks for its producer id when metadata arrives from a broker proper, or else half a
         // second later. With the bootstrap over, the first topic's metadata is of that kind.
         client.client().fetch_cluster_id(Duration::from_millis(500));

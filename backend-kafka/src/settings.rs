@@ -7,6 +7,7 @@ use onceq_core::backend::ServerUrl;
 use onceq_core::{Error, Result};
 use rdkafka::ClientConfig;
 use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::error::KafkaError;
 
 use crate::client::Secrets;
 
@@ -131,6 +132,15 @@ impl Settings {
         let debug = self.chosen.contains_key("debug");
         config.set_log_level(if debug { RDKafkaLogLevel::Debug } else { RDKafkaLogLevel::Warning });
         config
+    }
+
+    /// Why a client could not be made. The wrapper's own text would show the setting's value.
+    pub(crate) fn refusal(&self, error: &KafkaError) -> Error {
+        let why = match error {
+            KafkaError::ClientConfig(_, why, name, _) => format!("the option `{name}` is wrong: {why}"),
+            other => format!("cannot make a Kafka client: {other}"),
+        };
+        Error::invalid(self.secrets.hide(&why)).context(&self.url)
     }
 }
 

@@ -8,7 +8,7 @@ use onceq_core::backend::{Address, Counts, LADDER, Part, Survey};
 use onceq_core::{Error, ErrorKind, Result};
 use rdkafka::Offset;
 use rdkafka::admin::{AdminOptions, NewTopic, ResourceSpecifier, TopicReplication, TopicResult};
-use rdkafka::error::{KafkaResult, RDKafkaErrorCode as Code};
+use rdkafka::error::RDKafkaErrorCode as Code;
 use tokio::time::{Instant, sleep};
 
 use crate::client::{code_of, failed};
@@ -40,8 +40,10 @@ impl Cluster {
         if missing.is_empty() {
             return Ok(());
         }
-        let results = self.admin()?.create_topics(&missing, &patient()).await;
-        self.check("create", &names[0], results, Code::TopicAlreadyExists)?;
+        let made = self.link.ask(format!("create the topic {}", names[0]), |admin| async move {
+            admin.create_topics(&missing, &patient()).await.map_err(|error| code_of(&error))
+        });
+        check("create", made.await?, Code::TopicAlreadyExists)?;
         settle(|| async {
             let topics = self.describe(&names).await?;
             let mut partitions = Vec::new();
@@ -59,15 +61,21 @@ impl Cluster {
         let names: Vec<_> = parts.iter().map(|part| queue.name(*part)).collect();
         let names: Vec<_> = names.iter().map(String::as_str).collect();
         let Some(first) = names.first() else { return Ok(()) };
-        let admin = self.admin()?;
-        let results = admin.delete_topics(&names, &patient()).await;
-        self.check("delete", first, results, Code::UnknownTopicOrPartition)?;
-        // A group that is in use stays. That does no harm: its commits go with the topics.
         let groups: BTreeSet<_> = parts.iter().map(|part| names::group(queue, *part)).collect();
         let groups: Vec<_> = groups.iter().map(String::as_str).collect();
-        let _ = admin.delete_groups(&groups, &AdminOptions::new()).await;
+        let names = &names;
+        let deleted = self.link.ask(format!("delete the topic {first}"), |admin| async move {
+            let results = admin.delete_topics(names, &patient()).await.map_err(|error| code_of(&error))?;
+            // A group that is in use stays. That does no harm: its commits go with the topics.
+            if results.iter().all(|result| matches!(result, Ok(_) | Err((_, Code::UnknownTopicOrPartition))))
+            {
+                let _ = admin.delete_groups(&groups, &AdminOptions::new()).await;
+            }
+            Ok(results)
+        });
+        check("delete", deleted.await?, Code::UnknownTopicOrPartition)?;
         settle(|| async {
-            let topics = self.describe(&names).await?;
+            let topics = self.describe(names).await?;
             names.iter().try_for_each(|name| match topics.find(name)? {
                 Some(_) => {
                     Err(Error::unavailable(format!("the topic {name} is still there after its deletion")))
@@ -126,8 +134,8 @@ impl Cluster {
         let waits = [Part::Delay(LADDER[0]), Part::Isolation, Part::Review];
         let parts: Vec<_> =
             [Part::Main].into_iter().chain(waits.into_iter().filter(|_| !queue.ordered)).collect();
-        let (admin, group) = (self.admin()?, names::group(queue, Part::Main));
-        let (unfinished, members) = join(self.unfinished(queue, &parts), admin.members(&group)).await;
+        let group = names::group(queue, Part::Main);
+        let (unfinished, members) = join(self.unfinished(queue, &parts), self.members(&group)).await;
         let mut unfinished = unfinished?;
         unfinished.resize(4, 0);
         Ok(Counts {
@@ -135,11 +143,7 @@ impl Cluster {
             delayed: unfinished[1],
             isolated: unfinished[2],
             review: unfinished[3],
-            consumers: if members == Err(Code::GroupIdNotFound) {
-                Some(0)
-            } else {
-                members.ok().map(|n| n as u64)
-            },
+            consumers: members.ok().map(|members| members as u64),
             ..Counts::default()
         })
     }
@@ -179,8 +183,10 @@ impl Cluster {
     pub(crate) async fn trim(&self, partition: &Partition, id: &str, offset: i64) -> Result<()> {
         if self.describe(&[&partition.topic]).await?.require(&partition.topic)?.id == id {
             let offsets = list([(partition, Offset::Offset(offset))]);
-            let deleted = self.admin()?.delete_records(&offsets, &patient());
-            deleted.await.map_err(|error| failed(format_args!("trim {partition}"), code_of(&error)))?;
+            let deleted = self.link.ask(format!("trim {partition}"), |admin| async move {
+                admin.delete_records(&offsets, &patient()).await.map_err(|error| code_of(&error))
+            });
+            deleted.await?;
         }
         Ok(())
     }
@@ -188,19 +194,11 @@ impl Cluster {
     fn partitions_of(&self, part: Part) -> i32 {
         if part == Part::Main { self.settings.partitions } else { 1 }
     }
+}
 
-    fn check(
-        &self,
-        verb: &str,
-        first: &str,
-        results: KafkaResult<Vec<TopicResult>>,
-        harmless: Code,
-    ) -> Result<()> {
-        let results =
-            results.map_err(|error| self.explain(format!("{verb} the topic {first}"), code_of(&error)))?;
-        let refusal = results.into_iter().filter_map(Result::err).find(|(_, code)| *code != harmless);
-        refusal.map_or(Ok(()), |(name, code)| Err(failed(format!("{verb} the topic {name}"), code)))
-    }
+fn check(verb: &str, results: Vec<TopicResult>, harmless: Code) -> Result<()> {
+    let refusal = results.into_iter().filter_map(Result::err).find(|(_, code)| *code != harmless);
+    refusal.map_or(Ok(()), |(name, code)| Err(failed(format!("{verb} the topic {name}"), code)))
 }
 
 /// The wrapper's default does not wait for the controller.

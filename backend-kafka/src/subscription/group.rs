@@ -80,7 +80,7 @@ impl Group {
             leaving: AtomicBool::new(false),
             secrets: settings.secrets.clone(),
         };
-        let consumer = Arc::new(config.create_with_context(inbox).map_err(|e| settings.secrets.refusal(&e))?);
+        let consumer = Arc::new(config.create_with_context(inbox).map_err(|e| settings.refusal(&e))?);
         let thread = thread::current();
         let events = Queue::of_group(&consumer, move || thread.unpark());
         Ok(Self {

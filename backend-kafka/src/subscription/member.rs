@@ -33,7 +33,8 @@ pub(super) fn start(shared: &Arc<Shared>, part: Part, topics: Vec<String>, parti
     let mut state = shared.state.lock();
     state.check()?;
     let id = state.fresh_id();
-    let (shared, in_group, alive) = (shared.clone(), shared.members.token(), shared.cluster.threads.token());
+    let (shared, in_group, alive) =
+        (shared.clone(), shared.members.token(), shared.cluster.link.threads.token());
     let run = move || {
         match Group::new(&shared, part, partitions) {
             Ok(group) => {

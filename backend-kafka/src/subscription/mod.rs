@@ -83,7 +83,7 @@ impl Shared {
             return Ok(());
         }
         let doing = format!("keep the lease of {:?} on the topic {}", self.lease, self.topic);
-        Err(Error::unavailable(self.cluster.explain(doing, Code::OperationTimedOut).to_string()))
+        Err(Error::unavailable(self.cluster.link.silence(doing).to_string()))
     }
 }
 

@@ -39,7 +39,7 @@ impl Watch {
         let shared = self.shared.clone();
         tokio::select! {
             Err(error) = self.keep_looking() => shared.end(error),
-            () = shared.cluster.closing.cancelled() => shared.end(closed()),
+            () = shared.cluster.link.closing.cancelled() => shared.end(closed()),
             () = shared.leases.cancelled() => {}
         }
     }

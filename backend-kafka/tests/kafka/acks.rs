@@ -88,13 +88,15 @@ async fn a_crowded_map_pauses_its_partition_and_loses_no_ack() {
     rig.publish(Part::Main, 0..ALL).await;
     let sub = rig.subscribe(Part::Main).await;
     let (mut held, mut seen) = (take(&sub, 1).await, 1);
-    while let Ok(batch) = timeout(Duration::from_secs(2), sub.receive(100)).await {
+    // The map is not crowded before 6,000 offsets, so until then silence is only a slow machine.
+    let patience = |seen| if seen < 6000 { PATIENCE } else { Duration::from_secs(2) };
+    while let Ok(batch) = timeout(patience(seen), sub.receive(100)).await {
         let (odd, even): (Vec<_>, Vec<_>) = batch.unwrap().into_iter().partition(|d| number(d) % 2 == 1);
         seen += odd.len() + even.len();
         ack(&sub, &odd).await;
         held.extend(even);
     }
-    assert!(seen < ALL);
+    assert!((6000..ALL).contains(&seen), "{seen}");
     rig.until(|counts| counts.ready == (ALL - seen + held.len()) as u64).await;
     ack(&sub, &held).await;
     assert_eq!(number(&take(&sub, 1).await[0]), seen);

@@ -77,7 +77,7 @@ async fn consumers_come_and_go_under_load_and_no_ack_is_lost() {
         }
     };
     soon(join_all([20, 30, 50].map(work))).await;
-    assert_eq!((seen.lock().len(), rig.counts().await.ready), (ALL, 0));
+    assert_eq!((seen.into_inner().len(), rig.counts().await.ready), (ALL, 0));
     rig.end().await;
 }
 

@@ -31,6 +31,8 @@ async fn the_names_of_topics_and_groups_are_pinned_and_all_get_deleted() {
     let pinned = ["--delay-1s", "--delay"]
         .map(|delay| ["", delay, "--isolation", "--review"].map(String::from).into());
     assert_eq!(names(), pinned);
+    let listed = rig.kafka.list(rig.queue.namespace()).await.unwrap();
+    assert_eq!(listed.iter().filter_map(|name| suffix(name)).collect::<BTreeSet<_>>(), pinned[0]);
     rig.end().await;
     assert_eq!(names(), [BTreeSet::new(), BTreeSet::new()]);
 }
@@ -69,6 +71,7 @@ async fn counting_leaves_out_what_is_finished_and_disturbs_nobody() {
     let rig = Rig::without_queue("partitions=2").await;
     assert_eq!(rig.counts().await, Counts { consumers: Some(0), ..Counts::default() });
     let rig = rig.created().await;
+    assert!(!rig.kafka.has_suspects(&rig.queue).await.unwrap());
     for (part, count) in
         [(Part::Main, 40), (Part::Delay(LADDER[6]), 3), (Part::Isolation, 2), (Part::Review, 1)]
     {
@@ -76,10 +79,11 @@ async fn counting_leaves_out_what_is_finished_and_disturbs_nobody() {
     }
     let sub = rig.subscribe(Part::Main).await;
     let taken = take(&sub, 40).await;
-    ack(&sub, taken.iter().filter(|delivery| number(delivery) % 10 != 0)).await;
+    ack(&sub, taken.iter().filter(|delivery| !number(delivery).is_multiple_of(10))).await;
     let expected =
         Counts { ready: 4, delayed: 3, isolated: 2, review: 1, consumers: Some(1), ..Counts::default() };
     rig.until(|counts| *counts == expected).await;
+    assert!(rig.kafka.has_suspects(&rig.queue).await.unwrap());
     assert!(taken.iter().all(|delivery| !delivery.lease.is_cancelled()));
     rig.end().await;
 }
