@@ -22,10 +22,12 @@ impl<D: Database + Debug + Send + 'static> Catalog for Tables<D> {
 
     async fn read(&self, namespace: &str) -> Result<Contents> {
         let mut session = self.0.begin(Access::Read).await?;
-        let sql = "SELECT coalesce(max(version), 0), {now}, max(state) FROM {topology_state} WHERE namespace = $1";
+        let sql =
+            "SELECT coalesce(max(version), 0), {now}, max(state) FROM {topology_state} WHERE namespace = $1";
         let mut contents = Contents::default();
         for mut record in session.fetch(sql, params![namespace]).await? {
-            (contents.version, contents.now, contents.state) = (record.take()?, record.take()?, record.take()?);
+            (contents.version, contents.now, contents.state) =
+                (record.take()?, record.take()?, record.take()?);
         }
         let sql = "SELECT system, queue, kind, ordered, existing, existing_group, remove
                    FROM {topology} WHERE namespace = $1 ORDER BY system, queue, kind";

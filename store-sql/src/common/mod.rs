@@ -11,6 +11,7 @@
 //! | `{skip_locked}` | ends a `SELECT` that locks its rows, and passes over locked ones |
 //! | `{unlocked} FROM … {end}` | the condition for being a row of that query which nobody has locked |
 
+pub(crate) mod catalog;
 pub(crate) mod changes;
 pub(crate) mod facts;
 pub(crate) mod leases;
@@ -158,7 +159,7 @@ macro_rules! implement_store {
             use std::time::Duration;
 
             use onceq_core::{Result, store};
-            use $crate::common::{leases, prune, reports};
+            use $crate::common::{catalog, leases, prune, reports};
 
             impl store::Transactional for $store {
                 type Connection = $connection;
@@ -234,6 +235,10 @@ macro_rules! implement_store {
 
                 async fn outbox_changed(&self, seen: u64) -> u64 {
                     self.outbox_version(seen).await
+                }
+
+                fn catalog(&self) -> Option<std::sync::Arc<dyn store::Catalog>> {
+                    Some(std::sync::Arc::new(catalog::Tables(self.clone())))
                 }
             }
         };

@@ -155,7 +155,7 @@ common::implement_store!(Postgres, PgConnection);
 
 #[async_trait]
 impl Migrate for Postgres {
-    const MIGRATIONS: &[&str] = &[include_str!("migrations/1.sql")];
+    const MIGRATIONS: &[&str] = &[include_str!("migrations/1.sql"), include_str!("migrations/2.sql")];
 
     async fn is_installed(&self, session: &mut PgSession) -> Result<bool> {
         let sql =

@@ -153,7 +153,7 @@ common::implement_store!(Sqlite, SqliteConnection);
 
 #[async_trait]
 impl Migrate for Sqlite {
-    const MIGRATIONS: &[&str] = &[include_str!("migrations/1.sql")];
+    const MIGRATIONS: &[&str] = &[include_str!("migrations/1.sql"), include_str!("migrations/2.sql")];
 
     async fn is_installed(&self, session: &mut SqliteSession) -> Result<bool> {
         Ok(!session

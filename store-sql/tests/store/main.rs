@@ -13,6 +13,7 @@ macro_rules! run_on {
     };
 }
 
+mod catalog;
 mod connections;
 mod differential;
 mod lab;

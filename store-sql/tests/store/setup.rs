@@ -59,6 +59,14 @@ fn released_migrations_never_change() {
         digest(include_str!("../../src/sqlite/migrations/1.sql")),
         "a280f23b-7cf4-50c7-b527-d4629b63ea32"
     );
+    assert_eq!(
+        digest(include_str!("../../src/postgres/migrations/2.sql")),
+        "b96db79f-6152-5346-bf2d-22a2f1b0d2af"
+    );
+    assert_eq!(
+        digest(include_str!("../../src/sqlite/migrations/2.sql")),
+        "573c6fc1-67f6-5a3c-b4c2-85fc1265bf10"
+    );
 }
 
 async fn assert_works(store: &dyn Store) {
