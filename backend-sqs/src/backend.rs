@@ -138,6 +138,14 @@ impl Backend for Sqs {
         self.topology.survey(queues).await
     }
 
+    async fn list(&self, namespace: &str) -> Result<Vec<String>> {
+        self.ensure_open()?;
+        match self.directory.list(Some(namespace.into())).await {
+            Err(error) if error.kind() == ErrorKind::Denied => Ok(Vec::new()),
+            listed => Ok(listed?.into_iter().map(|queue| queue.name).collect()),
+        }
+    }
+
     async fn count(&self, queue: &Address) -> Result<Counts> {
         self.ensure_open()?;
         self.topology.count(queue).await
