@@ -116,6 +116,18 @@ fn watch(routes: Weak<Routes>) -> futures_util::future::BoxFuture<'static, ()> {
     })
 }
 
+/// Groups that share a topic all read its one copy, which is sent in order if any of them needs that.
+fn subscribe(queues: &mut Vec<Address>, new: Address) {
+    let shared = new.existing.as_ref().and_then(|topic| {
+        queues.iter_mut().find(|old| old.existing.as_ref().is_some_and(|old| old.name == topic.name))
+    });
+    match shared {
+        Some(old) if new.ordered && !old.ordered => *old = new,
+        Some(_) => {}
+        None => queues.push(new),
+    }
+}
+
 impl Table {
     pub(crate) fn new(namespace: &str, contents: &Contents) -> Result<Self> {
         let (state, (wanted, _)) = (State::decode(contents.state.as_deref())?, by_queue(&contents.entries));
@@ -125,7 +137,7 @@ impl Table {
             let Some(record) = Record::current(wanted.get(name), state.queues.get(name)) else { continue };
             let address = record.address(namespace, name)?;
             for kind in record.kinds {
-                Arc::make_mut(table.subscribers.entry(kind).or_default()).push(address.clone());
+                subscribe(Arc::make_mut(table.subscribers.entry(kind).or_default()), address.clone());
             }
             table.queues.insert(name.clone(), (address, record.phase));
         }
