@@ -4,7 +4,7 @@
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use tokio::sync::{RwLock, RwLockReadGuard, RwLockWriteGuard};
+use tokio::sync::{RwLock, RwLockReadGuard, RwLockWriteGuard, oneshot};
 use tokio::time::{Instant, timeout};
 
 use super::engine::Engine;
@@ -39,6 +39,38 @@ impl Process {
 }
 
 impl Engine {
+    pub(super) async fn run_alone(&self, suspects: Vec<Job>) {
+        for suspect in suspects {
+            if let Some(_alone) = self.stopping.run_until_cancelled(self.settings.process.alone()).await {
+                self.see_through(suspect).await;
+            }
+        }
+    }
+
+    /// Takes a suspect to its outcome, through any setback. Were the process let go with its start still
+    /// on record, a neighbour's crash would count against it. The others cannot wait for ever, though: after
+    /// a deadline and a lease of setbacks, it goes back to the schedule.
+    async fn see_through(&self, mut suspect: Job) {
+        let began = Instant::now();
+        while began.elapsed() < self.settings.deadline + self.settings.policy.lease {
+            let (dock, put_back) = oneshot::channel();
+            suspect.dock = Some(dock);
+            let (has_result, started) = (suspect.case.result.is_some(), suspect.case.start_recorded);
+            let from_broker = suspect.is_from_broker();
+            let jobs = self.still_held(vec![suspect]);
+            if started && !has_result {
+                self.run(jobs).await;
+            } else if has_result || from_broker {
+                self.record(jobs).await;
+            } else {
+                self.run(self.transact(jobs).await).await;
+            }
+            let Ok(job) = put_back.await else { return };
+            suspect = job;
+        }
+        self.schedule.put_back(vec![suspect]);
+    }
+
     /// Looks often just after a start, when a dead worker's suspect is about to come back, and ever more
     /// rarely while nothing turns up.
     pub(super) async fn try_suspects(self: Arc<Self>) {
@@ -75,16 +107,11 @@ impl Engine {
             let mut job = Job::delivered(arrival, &self.settings);
             job.case.starts = starts.max(SUSPECT_AFTER).saturating_add(crashes);
             self.settings.monitor.received(1);
-            let runs = crashes == 0
-                && job.case.result.is_none()
+            // Otherwise it goes round again with its crashes written on it, or to the store, or to review.
+            job.case.start_recorded = crashes == 0
                 && self.settings.store.is_none()
                 && self.settings.policy.conviction(&job.case).is_none();
-            // Otherwise it goes round again with its crashes written on it, or to the store, or to review.
-            if runs {
-                self.run(vec![job]).await
-            } else {
-                self.record(vec![job]).await
-            }
+            self.see_through(job).await;
             // The next suspect may be the killer, so the broker must have this one's outcome first.
             if timeout(intake.lease, window.wait_for_room()).await.is_err() {
                 break;

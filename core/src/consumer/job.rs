@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use tokio::sync::oneshot;
 use uuid::Uuid;
 
 use super::holds::{Held, HeldRow};
@@ -28,6 +29,8 @@ pub(super) struct Job {
     pub(super) solo: bool,
     /// How often an outage or contention has put it back.
     pub(super) setbacks: u32,
+    /// Where a suspect goes if it is put back: to the task that keeps the process to itself for it.
+    pub(super) dock: Option<oneshot::Sender<Job>>,
 }
 
 #[derive(Debug)]
@@ -89,7 +92,17 @@ impl Job {
             claim_token: matches!(effect, Some(Effect::External { .. })).then(Uuid::new_v4),
             result: routed.err().map(Err),
         };
-        Self { case, origin, handler, delivery_count, keyed, claim: None, solo: false, setbacks: 0 }
+        Self {
+            case,
+            origin,
+            handler,
+            delivery_count,
+            keyed,
+            claim: None,
+            solo: false,
+            setbacks: 0,
+            dock: None,
+        }
     }
 
     pub(super) fn subject(&self) -> Subject {

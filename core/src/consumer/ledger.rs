@@ -222,7 +222,11 @@ impl Engine {
         // What an external call came to exists nowhere else, so the worker keeps it until it is written.
         let (unmarked, mut others): (_, Vec<_>) =
             jobs.into_iter().partition(|job| job.case.is_external() && job.case.result.is_some());
-        others.iter_mut().for_each(|job| job.solo |= error.kind() == ErrorKind::Contended);
+        for job in others.iter_mut().filter(|_| error.kind() == ErrorKind::Contended) {
+            job.solo = true;
+            // A lock can stay for minutes, and a suspect with no start on record has nothing to fear.
+            job.dock.take_if(|_| !job.case.start_recorded);
+        }
         self.set_back(others);
         unmarked
     }

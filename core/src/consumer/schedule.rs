@@ -87,7 +87,14 @@ impl Schedule {
 
     /// Takes back jobs that have their key's turn, to go next.
     pub(super) fn put_back(&self, jobs: Vec<Job>) {
-        self.change(|state| jobs.into_iter().rev().for_each(|job| state.class_of(&job).push_front(job)));
+        self.change(|state| {
+            for mut job in jobs.into_iter().rev() {
+                match job.dock.take() {
+                    Some(dock) => drop(dock.send(job)),
+                    None => state.class_of(&job).push_front(job),
+                }
+            }
+        });
     }
 
     /// Ends a key's turn.

@@ -43,16 +43,6 @@ impl Engine {
         }
     }
 
-    async fn run_alone(&self, jobs: Vec<Job>) {
-        let Some(_alone) = self.stopping.run_until_cancelled(self.settings.process.alone()).await else {
-            return;
-        };
-        let (mut started, unrecorded): (Vec<_>, _) =
-            jobs.into_iter().partition(|job| job.case.start_recorded);
-        started.extend(self.transact(unrecorded).await);
-        self.run(started).await;
-    }
-
     /// Runs a unit whose jobs have one handler. Their outcomes are recorded before it returns, so that
     /// the crash of a suspect that runs next cannot touch them.
     pub(super) async fn run(&self, jobs: Vec<Job>) {

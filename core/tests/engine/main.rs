@@ -2,3 +2,4 @@
 
 mod handlers;
 mod support;
+mod suspects;

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use onceq_core::backend::{Intake, Part};
 use onceq_core::memory::{MemoryBroker, MemoryStore};
 use onceq_core::{Bus, Consumer, Process, Queue, Task};
 use serde::{Deserialize, Serialize};
@@ -51,6 +52,17 @@ impl Bench {
     pub(crate) async fn publish(&self, changes: &[(&str, u64)]) {
         for (account, number) in changes {
             self.queue.publish(&change(account, *number)).await.unwrap();
+        }
+    }
+
+    /// Delivers all that is ready to two consumers that die, which makes suspects of it.
+    pub(crate) async fn crash_twice(&self) {
+        let (max_messages, max_bytes) = (usize::MAX, usize::MAX);
+        let intake =
+            Intake { part: Part::Main, max_messages, max_bytes, lease: QUIET, waits_on_broker: false };
+        for _ in 0..2 {
+            let subscription = self.queue.bus().backend().subscribe(self.queue.address(), &intake).await;
+            subscription.unwrap().receive(max_messages).await.unwrap();
         }
     }
 

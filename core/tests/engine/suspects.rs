@@ -1,0 +1,25 @@
+//! A suspect runs alone, and only a crash of its own counts against it.
+
+use std::sync::Arc;
+
+use onceq_core::memory::MemoryStore;
+use onceq_core::{Error, ErrorKind, Tx};
+use parking_lot::Mutex;
+
+use crate::support::{Bench, Change, QUIET};
+
+#[tokio::test(start_paused = true)]
+async fn nothing_runs_between_the_setback_of_a_suspect_and_its_outcome() {
+    let bench = Bench::new(false).await;
+    bench.publish(&[("a", 1), ("b", 1)]).await;
+    bench.crash_twice().await;
+    let calls = Arc::new(Mutex::new(Vec::new()));
+    let seen = calls.clone();
+    let handler = async move |change: Change, tx: &mut Tx<MemoryStore>| {
+        tx.connection();
+        seen.lock().push(change.account);
+        if seen.lock().len() == 1 { Err(Error::new(ErrorKind::Contended, "deadlock").into()) } else { Ok(()) }
+    };
+    bench.stored().on_tx(handler).run_until_idle(QUIET).await.unwrap();
+    assert_eq!(*calls.lock(), ["a", "a", "b"]);
+}
