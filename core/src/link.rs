@@ -205,10 +205,15 @@ impl Receipt {
 
     /// Settles now, and resolves once the broker has been told.
     pub(crate) fn settle(mut self, settlement: Settlement) -> impl Future<Output = Result<()>> {
+        self.settlement = settlement;
+        self.told()
+    }
+
+    /// Resolves once the broker has been told of its settlement, which is still to be made.
+    pub(crate) fn told(&mut self) -> impl Future<Output = Result<()>> + use<> {
         let (waiter, told) = oneshot::channel();
-        (self.settlement, self.waiter) = (settlement, Some(waiter));
+        self.waiter = Some(waiter);
         let link = self.link.clone();
-        drop(self);
         async move { told.await.unwrap_or_else(|_| Err(link.end_error())) }
     }
 }

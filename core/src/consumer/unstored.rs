@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 
 use super::engine::Engine;
-use super::job::Job;
+use super::job::{Job, Origin};
 use super::monitor::Organ;
 use super::rule::{Case, Outcome, Sentence};
 use crate::backend::Part;
@@ -76,6 +76,9 @@ impl Engine {
     async fn send_copies(&self, part: Part, batch: Vec<Forward>) {
         let (queue, monitor) = (&self.settings.queue, &self.settings.monitor);
         let copies: Vec<_> = batch.iter().map(|forward| forward.copy.clone()).collect();
+        // No suspect may start here before the copies that it replaces are acked: its crash would double it.
+        let isolates = part == Part::Isolation && batch.iter().all(|forward| forward.job.dock.is_none());
+        let company = if isolates { Some(self.settings.process.share().await) } else { None };
         let results = queue.forward(part, &copies).await;
         match results.iter().find_map(|result| result.as_ref().err()) {
             Some(error) => {
@@ -83,15 +86,20 @@ impl Engine {
             }
             None => monitor.well(Organ::Forwarding),
         }
-        let (mut unsent, mut records) = (Vec::new(), Vec::new());
-        for (Forward { job, outcome, copy }, result) in batch.into_iter().zip(results) {
+        let (mut unsent, mut records, mut acks) = (Vec::new(), Vec::new(), Vec::new());
+        for (Forward { mut job, outcome, copy }, result) in batch.into_iter().zip(results) {
             if result.is_ok() {
                 records.extend((outcome == Outcome::Review).then(|| Record::from_broker(queue, copy)));
+                if let (true, Origin::Broker(receipt)) = (isolates, &mut job.origin) {
+                    acks.push(receipt.told());
+                }
                 self.end(job, outcome);
             } else {
                 unsent.push(job);
             }
         }
+        join_all(acks).await;
+        drop(company);
         if part == Part::Isolation {
             self.suspects_sent.notify_one();
         }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use onceq_core::backend::{Intake, Part};
+use onceq_core::backend::{Backend, Counts, Intake, Part};
 use onceq_core::memory::{MemoryBroker, MemoryStore};
 use onceq_core::{Bus, Consumer, Process, Queue, Task};
 use serde::{Deserialize, Serialize};
@@ -37,6 +37,7 @@ pub(crate) fn change(account: &str, number: u64) -> Change {
     Change { account: account.into(), number }
 }
 
+#[derive(Clone)]
 pub(crate) struct Bench {
     pub(crate) queue: Queue,
     pub(crate) store: MemoryStore,
@@ -44,7 +45,11 @@ pub(crate) struct Bench {
 
 impl Bench {
     pub(crate) async fn new(ordered: bool) -> Self {
-        let bus = Bus::new(Arc::new(MemoryBroker::default()), "test").unwrap();
+        Self::on(Arc::new(MemoryBroker::default()), ordered).await
+    }
+
+    pub(crate) async fn on(backend: Arc<dyn Backend>, ordered: bool) -> Self {
+        let bus = Bus::new(backend, "test").unwrap();
         let queue = if ordered { bus.ordered_queue("changes").await } else { bus.queue("changes").await };
         Self { queue: queue.unwrap(), store: MemoryStore::default() }
     }
@@ -53,6 +58,10 @@ impl Bench {
         for (account, number) in changes {
             self.queue.publish(&change(account, *number)).await.unwrap();
         }
+    }
+
+    pub(crate) async fn counts(&self) -> Counts {
+        self.queue.bus().backend().count(self.queue.address()).await.unwrap()
     }
 
     /// Delivers all that is ready to two consumers that die, which makes suspects of it.

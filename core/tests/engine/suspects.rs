@@ -7,6 +7,7 @@ use onceq_core::{Error, ErrorKind, Tx};
 use parking_lot::Mutex;
 
 use crate::support::{Bench, Change, QUIET};
+use crate::tap::Tap;
 
 #[tokio::test(start_paused = true)]
 async fn nothing_runs_between_the_setback_of_a_suspect_and_its_outcome() {
@@ -22,4 +23,18 @@ async fn nothing_runs_between_the_setback_of_a_suspect_and_its_outcome() {
     };
     bench.stored().on_tx(handler).run_until_idle(QUIET).await.unwrap();
     assert_eq!(*calls.lock(), ["a", "a", "b"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_suspect_does_not_start_while_its_crash_would_leave_two_copies() {
+    let bench = Bench::on(Arc::new(Tap { confirm_time: 2 * QUIET, ..Tap::default() }), false).await;
+    bench.publish(&[("a", 1)]).await;
+    bench.crash_twice().await;
+    let seen = bench.clone();
+    let handler = async move |_: Change| match seen.counts().await.in_flight {
+        Some(1) => Ok(()),
+        unsettled => Err(format!("{unsettled:?} copies are unsettled").into()),
+    };
+    let stats = bench.plain().on(handler).run_until_idle(QUIET).await.unwrap();
+    assert_eq!((stats.applied, stats.reviews), (1, 0));
 }
