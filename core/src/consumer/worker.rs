@@ -134,10 +134,11 @@ impl Engine {
         }
     }
 
-    /// Drops the jobs that have gone to another worker, and all if the consumer is stopping.
+    /// Drops the jobs that have gone to another worker, and all if the consumer is stopping. A suspect
+    /// whose turn has begun still gets its run: handed back, it would seem to have crashed.
     pub(super) fn still_held(&self, mut jobs: Vec<Job>) -> Vec<Job> {
         if self.stopping.is_cancelled() {
-            return Vec::new();
+            jobs.retain(|job| job.dock.is_some());
         }
         let is_lost = |job: &mut Job| {
             // With its claim gone it is a delivery like any other, and needs a ruling.

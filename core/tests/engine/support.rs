@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use onceq_core::backend::{Backend, Counts, Intake, Part};
 use onceq_core::memory::{MemoryBroker, MemoryStore};
+use onceq_core::store::{Store, Subject, Transaction, Uuid};
 use onceq_core::{Bus, Consumer, Process, Queue, Task};
 use serde::{Deserialize, Serialize};
 
@@ -58,6 +59,13 @@ impl Bench {
         for (account, number) in changes {
             self.queue.publish(&change(account, *number)).await.unwrap();
         }
+    }
+
+    /// Locks an effect, as the transaction of a frozen worker does, until the result is dropped.
+    pub(crate) async fn lock(&self, effect_key: &str) -> Box<dyn Transaction> {
+        let subject =
+            Subject { identity: Uuid::nil(), id: String::new(), effect_key: effect_key.into(), key: None };
+        self.store.open(&self.queue.address().qualified(), &[subject], 1000 * QUIET).await.unwrap().0
     }
 
     pub(crate) async fn counts(&self) -> Counts {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use onceq_core::memory::MemoryStore;
 use onceq_core::{Error, ErrorKind, Tx};
 use parking_lot::Mutex;
+use tokio::time::sleep;
 
 use crate::support::{Bench, Change, QUIET};
 use crate::tap::Tap;
@@ -37,4 +38,24 @@ async fn a_suspect_does_not_start_while_its_crash_would_leave_two_copies() {
     };
     let stats = bench.plain().on(handler).run_until_idle(QUIET).await.unwrap();
     assert_eq!((stats.applied, stats.reviews), (1, 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_shutdown_does_not_count_as_the_crash_of_a_suspect() {
+    let bench = Bench::new(false).await;
+    bench.publish(&[("a", 1)]).await;
+    bench.crash_twice().await;
+    let consumer = || bench.stored().delivery_limit(3).on(async |_: Change| Ok(()));
+    // The first lock lets the row be written, and the second holds up the record of its start.
+    let first = bench.lock("a1").await;
+    let meddle = async {
+        sleep(QUIET).await;
+        drop(first);
+        tokio::task::yield_now().await;
+        let _second = bench.lock("a1").await;
+        sleep(QUIET).await;
+    };
+    let (stopped, ()) = tokio::join!(consumer().run_until(sleep(QUIET * 3 / 2)), meddle);
+    let (stopped, next) = (stopped.unwrap(), consumer().run_until_idle(QUIET).await.unwrap());
+    assert_eq!((stopped.waits, stopped.applied + next.applied, next.reviews), (1, 1, 0));
 }
