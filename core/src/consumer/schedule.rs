@@ -37,7 +37,7 @@ pub(super) struct Schedule {
 
 #[derive(Debug)]
 struct State {
-    /// The three fixed ones, then one for each handler.
+    /// The four fixed ones, then one for each handler.
     classes: Vec<Class>,
     turn: usize,
     lanes: Lanes<Job>,
@@ -47,9 +47,10 @@ struct State {
 }
 
 const RECORD: usize = 0;
-const ALONE: usize = 1;
-const SINGLE: usize = 2;
-const HANDLERS: usize = 3;
+const RECORD_SINGLE: usize = 1;
+const ALONE: usize = 2;
+const SINGLE: usize = 3;
+const HANDLERS: usize = 4;
 
 /// Jobs that may go together.
 #[derive(Debug)]
@@ -67,7 +68,7 @@ impl Schedule {
             Effect::Transactional if settings.group_commit => class(1, settings.batch_size),
             _ => class(1, 1),
         });
-        let fixed = [class(RECORD_SIZE, RECORD_SIZE), class(1, 1), class(1, 1)];
+        let fixed = [class(RECORD_SIZE, RECORD_SIZE), class(1, 1), class(1, 1), class(1, 1)];
         let (classes, has_store) = (fixed.into_iter().chain(handlers).collect(), settings.store.is_some());
         let state =
             State { classes, turn: 0, lanes: Lanes::default(), has_store, paused: false, closed: false };
@@ -182,11 +183,11 @@ impl Schedule {
 
 impl State {
     fn class_of(&mut self, job: &Job) -> &mut VecDeque<Job> {
-        let case = &job.case;
+        let (case, record) = (&job.case, if job.solo { RECORD_SINGLE } else { RECORD });
         let class = match job.handler.map(|handler| HANDLERS + handler) {
-            None => RECORD,
-            _ if case.result.is_some() || case.early.is_some() => RECORD,
-            _ if case.is_suspect() && job.is_from_broker() => RECORD,
+            None => record,
+            _ if case.result.is_some() || case.early.is_some() => record,
+            _ if case.is_suspect() && job.is_from_broker() => record,
             _ if case.is_suspect() => ALONE,
             Some(class) if !job.solo && self.classes[class].max_size > 1 => class,
             Some(_) => SINGLE,
@@ -210,7 +211,7 @@ impl State {
             repeats.into_iter().rev().for_each(|job| ready.push_front(job));
         }
         let need = match self.turn {
-            RECORD => Need::Record,
+            RECORD | RECORD_SINGLE => Need::Record,
             ALONE => Need::Alone,
             _ => Need::Run,
         };

@@ -4,3 +4,4 @@ mod handlers;
 mod support;
 mod suspects;
 mod tap;
+mod waiting;
