@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Stats;
@@ -129,11 +130,12 @@ impl Engine {
         result
     }
 
-    /// Puts jobs back after a wait that occupies no worker.
+    /// Puts jobs back after a wait that occupies no worker. Lost jobs only fill the window, so the wait
+    /// ends once all are.
     pub(super) fn put_back_after(&self, wait: Duration, jobs: Vec<Job>) {
         let schedule = self.schedule.clone();
         tokio::spawn(self.stopping.clone().run_until_cancelled_owned(async move {
-            sleep(wait).await;
+            let _ = timeout(wait, join_all(jobs.iter().map(|job| job.lease().cancelled()))).await;
             schedule.put_back(jobs);
         }));
     }

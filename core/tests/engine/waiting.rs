@@ -1,10 +1,13 @@
 //! A message that waits holds up no other, and waits no longer than it must.
 
+use std::sync::Arc;
+
 use onceq_core::memory::MemoryStore;
 use onceq_core::{Failure, Task, Tx};
 use tokio::time::sleep;
 
-use crate::support::{Bench, Change, QUIET};
+use crate::support::{Bench, Change, QUIET, change};
+use crate::tap::Tap;
 
 async fn apply(change: Change, tx: &mut Tx<MemoryStore>) -> Result<(), Failure> {
     tx.connection().write(change.effect_key());
@@ -19,4 +22,20 @@ async fn one_locked_message_does_not_keep_others_from_being_recorded() {
     let _frozen = bench.lock("b1").await;
     bench.stored().on_tx(apply).run_until(sleep(30 * QUIET)).await.unwrap();
     assert_eq!(bench.store.effects(), ["a1", "c1"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_wait_in_the_process_frees_the_window_when_its_delivery_is_lost() {
+    let mut tap = Tap::default();
+    tap.capabilities.delays = false;
+    let (broker, bench) = (tap.broker.clone(), Bench::on(Arc::new(tap), false).await);
+    bench.queue.publish(change("a", 1).to_message().unwrap().after(100 * QUIET)).await.unwrap();
+    let disturb = async {
+        sleep(QUIET).await;
+        broker.drop_connections();
+        bench.publish(&[("b", 1)]).await;
+        sleep(QUIET).await;
+    };
+    let consumer = bench.plain().max_in_flight(2).on(async |_: Change| Ok(()));
+    assert_eq!(consumer.run_until(disturb).await.unwrap().applied, 1);
 }
