@@ -14,7 +14,7 @@ use super::worker::{Called, assign};
 use crate::handler::{Effect, Work};
 use crate::lanes::Keyed;
 use crate::store::{Changes, Facts, Hold, KeyChange, RowChange, State, Subject};
-use crate::{Error, ErrorKind, Failure, Reason, Record};
+use crate::{Error, ErrorKind, Failure, Reason, Record, hop};
 
 /// Why a transaction did not commit.
 enum Undone {
@@ -60,6 +60,10 @@ impl Engine {
         let mut work =
             Work { transaction, bus: settings.queue.bus().clone(), outbox: Vec::new(), touched: false };
 
+        for job in jobs.iter_mut().filter(|job| job.case.early.is_some()) {
+            job.case.early =
+                Some(hop::remaining(&job.case.message, settings.queue.bus()).unwrap_or_default());
+        }
         let mut rulings = self.rule(jobs, &subjects, &mut facts, followers);
         let runs_here = |&at: &usize| {
             rulings[at].next == Next::Run && jobs[at].case.effect == Some(Effect::Transactional)

@@ -37,7 +37,7 @@ pub(super) struct Case {
     /// Starts that may have ended in a crash, not counting this one.
     pub(super) starts: u32,
     pub(super) start_recorded: bool,
-    /// How long it had to wait when it arrived.
+    /// How long it has yet to wait, if it arrived before its time.
     pub(super) early: Option<Duration>,
     /// The lease on its row, if it came from the store.
     pub(super) row_token: Option<Uuid>,

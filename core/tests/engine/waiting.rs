@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use onceq_core::memory::MemoryStore;
 use onceq_core::{Failure, Task, Tx};
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use crate::support::{Bench, Change, QUIET, change};
 use crate::tap::Tap;
@@ -38,4 +38,18 @@ async fn a_wait_in_the_process_frees_the_window_when_its_delivery_is_lost() {
     };
     let consumer = bench.plain().max_in_flight(2).on(async |_: Change| Ok(()));
     assert_eq!(consumer.run_until(disturb).await.unwrap().applied, 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_delay_runs_while_its_message_is_behind_another() {
+    let (bench, began) = (Bench::new(true).await, Instant::now());
+    bench.publish(&[("a", 1)]).await;
+    bench.queue.publish(change("a", 2).to_message().unwrap().after(30 * QUIET)).await.unwrap();
+    let handler = async move |change: Change, tx: &mut Tx<MemoryStore>| {
+        tx.connection().write(format!("{} at {}s", change.number, began.elapsed().as_secs()));
+        sleep(20 * QUIET).await;
+        Ok(())
+    };
+    bench.stored().on_tx(handler).run_until_idle(QUIET).await.unwrap();
+    assert_eq!(bench.store.effects(), ["1 at 0s", "2 at 60s"]);
 }
