@@ -13,7 +13,13 @@ use crate::{Error, Result};
 ///
 /// It works on the text, so that a URL that does not parse is safe to show too.
 pub fn redact(url: &str) -> String {
-    let (scheme, rest) = url.split_at(url.find("://").map_or(0, |at| at + 3));
+    let scheme_end = url.find("://").filter(|&at| !url[..at].contains([':', '=']));
+    let (scheme, rest) = url.split_at(scheme_end.map_or(0, |at| at + 3));
+    // Settings outside a query, as in `host=db password=x`, follow no rule that is known here.
+    let setting = rest.find('=').filter(|&at| !rest[..at].contains('?') && is_secret(rest));
+    if let Some(end) = setting.and_then(|_| rest.find([':', '='])) {
+        return format!("{scheme}{}***", &rest[..=end]);
+    }
     // A password may hold any character unescaped, so everything up to the last `@` is suspect.
     let (user, rest) = match rest.rsplit_once('@') {
         Some((credentials, _)) if credentials.contains('?') && credentials.contains('=') => {
@@ -35,8 +41,8 @@ pub fn redact(url: &str) -> String {
 }
 
 fn is_secret(option: &str) -> bool {
-    let option = option.to_ascii_lowercase();
-    ["pass", "secret", "token", "key", "jaas"].iter().any(|word| option.contains(word))
+    let option = decode(option).to_ascii_lowercase();
+    ["pass", "pwd", "secret", "token", "key", "jaas"].iter().any(|word| option.contains(word))
 }
 
 fn decode(text: &str) -> String {
@@ -75,6 +81,8 @@ impl ServerUrl {
     /// Fails if an option is left, so that a misspelt one is not ignored. `known` is for the message.
     pub fn refuse_rest(&self, known: &[&str]) -> Result<()> {
         self.options.keys().next().map_or(Ok(()), |name| {
+            // What looks like an option may be the end of a password with a `?` in it.
+            let name = if self.shown.contains(name) { name } else { "***" };
             let known = [&["namespace"], known].concat().join(", ");
             Err(Error::invalid(format!("{self}: unknown option `{name}`; the options are {known}")))
         })

@@ -4,4 +4,5 @@ mod handlers;
 mod support;
 mod suspects;
 mod tap;
+mod urls;
 mod waiting;

@@ -7,6 +7,8 @@ use onceq_core::backend::{Backend, Counts, Intake, Part};
 use onceq_core::memory::{MemoryBroker, MemoryStore};
 use onceq_core::store::{Store, Subject, Transaction, Uuid};
 use onceq_core::{Bus, Consumer, Process, Queue, Task};
+use proptest::prelude::ProptestConfig;
+use proptest::test_runner::RngSeed;
 use serde::{Deserialize, Serialize};
 
 pub(crate) const QUIET: Duration = Duration::from_secs(2);
@@ -89,5 +91,15 @@ impl Bench {
 
     pub(crate) fn stored(&self) -> Consumer<MemoryStore> {
         self.plain().store(self.store.clone())
+    }
+}
+
+/// Makes a property test the same on every run.
+pub(crate) fn seeded() -> ProptestConfig {
+    ProptestConfig {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        cases: 500,
+        ..ProptestConfig::default()
     }
 }
