@@ -67,7 +67,7 @@ pub(super) async fn run(settings: Settings, signal: impl Future<Output = ()>) ->
 impl Engine {
     async fn serve(self: &Arc<Self>, signal: impl Future<Output = ()>) -> Result<()> {
         let Settings { queue, store, monitor, .. } = &self.settings;
-        let intake = AbortOnDropHandle::new(tokio::spawn(self.clone().take_in()));
+        let mut intake = AbortOnDropHandle::new(tokio::spawn(self.clone().take_in()));
         let (mut workers, mut services) = (JoinSet::new(), JoinSet::new());
         for _ in 0..self.settings.concurrency {
             workers.spawn(self.clone().work());
@@ -91,6 +91,7 @@ impl Engine {
             () = signal => Ok(()),
             () = queue.bus().closed().cancelled() => Err(Bus::closed_error()),
             // A task ends early only by a bug. Going on without it would hide a stall.
+            Err(bug) = &mut intake => std::panic::resume_unwind(bug.into_panic()),
             Some(Err(bug)) = workers.join_next() => std::panic::resume_unwind(bug.into_panic()),
             Some(Err(bug)) = services.join_next() => std::panic::resume_unwind(bug.into_panic()),
         };

@@ -1,6 +1,7 @@
 //! The engine through its public interface, on the memory broker and store and on virtual time.
 
 mod handlers;
+mod lifecycle;
 mod support;
 mod suspects;
 mod tap;

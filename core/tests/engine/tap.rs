@@ -18,18 +18,20 @@ pub(crate) struct Tap {
     pub(crate) confirm_time: Duration,
     /// Fails a batch that holds this effect key.
     pub(crate) refuses: Option<(&'static str, Error)>,
+    pub(crate) panics_on_subscribe: bool,
     /// The effect keys of each batch that was sent.
     pub(crate) batches: Mutex<Vec<Vec<String>>>,
 }
 
 impl Default for Tap {
     fn default() -> Self {
-        let (broker, confirm_time, refuses, batches) = Default::default();
+        let (broker, confirm_time, refuses, panics_on_subscribe, batches) = Default::default();
         Self {
             capabilities: MemoryBroker::capabilities(&broker).clone(),
             broker,
             confirm_time,
             refuses,
+            panics_on_subscribe,
             batches,
         }
     }
@@ -62,6 +64,7 @@ impl Backend for Tap {
     }
 
     async fn subscribe(&self, queue: &Address, intake: &Intake) -> Result<Arc<dyn Subscription>> {
+        assert!(!self.panics_on_subscribe, "a bug in the backend");
         self.broker.subscribe(queue, intake).await
     }
 
