@@ -20,7 +20,7 @@ use crate::{Error, ErrorKind, Message, Queue, Result, Task, consumer, hop};
 pub struct Pull {
     /// The most deliveries that may be unsettled. The default is 100.
     pub max_in_flight: usize,
-    /// The most bytes that may be unsettled. The default is 64 MiB.
+    /// The most bytes that may be unsettled. The default is 32 MiB.
     pub max_bytes: usize,
     /// A delivery that is still unsettled after this long goes back. The default is five minutes.
     pub deadline: Duration,

@@ -100,9 +100,8 @@ pub trait Subscription: Debug + Send + Sync + 'static {
     /// Settles deliveries, in any order, each at most once. Tags whose lease is lost are ignored, and
     /// never settle another message. An error ends the subscription.
     ///
-    /// On an ordered queue the engine releases a delivery only if its lease, or that of an earlier
-    /// message of its key, is lost, or just before `close`. A backend that cannot put it back in order
-    /// keeps it until then.
+    /// On an ordered queue the engine releases a delivery only if its lease is lost, or just before
+    /// `close`. A backend that cannot put it back in order keeps it until then.
     async fn settle(&self, batch: &[(u64, Settlement)]) -> Result<()>;
 
     /// Keeps the leases of all unsettled and buffered messages alive. The engine calls it four times
@@ -146,7 +145,8 @@ pub struct Incoming {
     /// gives 2. It is never 1 for a copy that was handed out before.
     pub delivery_count: u32,
     /// The backend cancels it once the message may have gone to another consumer, and at `close`.
-    /// Deliveries that are lost together may share one.
+    /// Deliveries that are lost together may share one. On an ordered queue, those of the later messages of
+    /// its key must be cancelled with it, or they would overtake it.
     pub lease: CancellationToken,
 }
 

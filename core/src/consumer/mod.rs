@@ -247,6 +247,27 @@ impl<S: IntoStore> Consumer<S> {
 impl<S: Transactional> Consumer<S> {
     /// Adds a handler that writes its effect through the [`Tx`](crate::Tx) that it is handed. The effect
     /// commits once, with its ledger row and its follow-ups; the function itself may run again.
+    ///
+    /// ```
+    /// # use onceq_core::{Bytes, Failure, Queue, Received, Tx, memory::MemoryStore};
+    /// async fn apply(_: Received<Bytes>, tx: &mut Tx<MemoryStore>) -> Result<(), Failure> {
+    ///     tx.connection().write("an effect");
+    ///     Ok(())
+    /// }
+    /// # fn describe(queue: Queue, store: MemoryStore) {
+    /// let consumer = queue.consumer().store(store).on_tx(apply);
+    /// # }
+    /// ```
+    ///
+    /// Without a store it does not compile:
+    ///
+    /// ```compile_fail,E0599
+    /// # use onceq_core::{Bytes, Failure, Queue, Received, Tx, memory::MemoryStore};
+    /// # async fn apply(_: Received<Bytes>, _: &mut Tx<MemoryStore>) -> Result<(), Failure> { Ok(()) }
+    /// # fn describe(queue: Queue) {
+    /// let consumer = queue.consumer().on_tx(apply);
+    /// # }
+    /// ```
     pub fn on_tx<I: Input, F>(self, handler: F) -> Self
     where
         F: for<'a> TxFn<'a, I, S, ()> + Clone + Send + Sync + 'static,
