@@ -2,6 +2,7 @@
 
 mod handlers;
 mod lifecycle;
+mod sim;
 mod support;
 mod suspects;
 mod tap;
