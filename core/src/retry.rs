@@ -71,3 +71,43 @@ pub(crate) fn outage_pause(failures: u32) -> Duration {
 fn doubled(first: Duration, times: u32, longest: Duration) -> Duration {
     first.saturating_mul(2u32.saturating_pow(times)).min(longest).min(FOREVER)
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    const SECOND: Duration = Duration::from_secs(1);
+
+    #[test]
+    fn listed_waits_are_kept_and_the_last_repeats() {
+        let waits = |retry: Retry| [1, 2, 3, 4].map(|failed| retry.wait(failed, "id").map(|w| w.as_secs()));
+        let listed = Retry::delays([SECOND, 30 * SECOND]);
+        assert_eq!(waits(listed.clone()), [Some(1), Some(30), None, None]);
+        assert_eq!(waits(listed.max_attempts(4)), [Some(1), Some(30), Some(30), None]);
+        assert_eq!(waits(Retry::delays([])), [None; 4]);
+    }
+
+    #[test]
+    fn doubling_waits_add_at_most_a_quarter() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for _ in 0..2000 {
+            let [first, longest] = [10_000, 1_000_000].map(|most| Duration::from_millis(rng.u64(..most)));
+            let failed = rng.u32(1..30);
+            let plain = (first * (1 << (failed - 1))).min(longest);
+            let wait = Retry::exponential(first, longest).max_attempts(30).wait(failed, "id").unwrap();
+            assert!(plain <= wait && wait <= plain + plain / 4, "{plain:?} became {wait:?}");
+        }
+        let spread: BTreeSet<_> = (0..100).map(|id| Retry::default().wait(1, &id.to_string())).collect();
+        assert!(spread.len() > 80);
+    }
+
+    #[test]
+    fn no_wait_overflows() {
+        for retry in [Retry::exponential(Duration::MAX, Duration::MAX), Retry::delays([Duration::MAX])] {
+            assert_eq!(retry.max_attempts(u32::MAX).wait(u32::MAX - 1, "id"), Some(FOREVER));
+        }
+        assert_eq!(outage_pause(u32::MAX), 2 * SECOND);
+    }
+}

@@ -8,12 +8,7 @@ use onceq_core::memory::MemoryStore;
 use onceq_core::{Call, Failure, Reason, Received, Replay, Retry, Select, Task, Tx};
 use tokio::time::Instant;
 
-use crate::support::{Bench, Change, QUIET, change};
-
-async fn apply(change: Change, tx: &mut Tx<MemoryStore>) -> Result<(), Failure> {
-    tx.connection().write(change.effect_key());
-    Ok(())
-}
+use crate::support::{Bench, Change, QUIET, apply, change};
 
 #[tokio::test(start_paused = true)]
 async fn numbers_apply_in_order_and_once() {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use onceq_core::backend::{Backend, Counts, Intake, Part};
 use onceq_core::memory::{MemoryBroker, MemoryStore};
 use onceq_core::store::{Store, Subject, Transaction, Uuid};
-use onceq_core::{Bus, Consumer, Process, Queue, Task};
+use onceq_core::{Bus, Consumer, Failure, Process, Queue, Review, Task, Tx};
 use proptest::prelude::ProptestConfig;
 use proptest::test_runner::RngSeed;
 use serde::{Deserialize, Serialize};
@@ -38,6 +38,11 @@ impl Task for Change {
 
 pub(crate) fn change(account: &str, number: u64) -> Change {
     Change { account: account.into(), number }
+}
+
+pub(crate) async fn apply(change: Change, tx: &mut Tx<MemoryStore>) -> Result<(), Failure> {
+    tx.connection().write(change.effect_key());
+    Ok(())
 }
 
 #[derive(Clone)]
@@ -83,6 +88,10 @@ impl Bench {
             let subscription = self.queue.bus().backend().subscribe(self.queue.address(), &intake).await;
             subscription.unwrap().receive(max_messages).await.unwrap();
         }
+    }
+
+    pub(crate) fn review(&self) -> Review {
+        self.queue.review().store(self.store.clone())
     }
 
     pub(crate) fn plain(&self) -> Consumer {

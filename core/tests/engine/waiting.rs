@@ -3,16 +3,12 @@
 use std::sync::Arc;
 
 use onceq_core::memory::MemoryStore;
-use onceq_core::{Failure, Task, Tx};
+use onceq_core::store::Store;
+use onceq_core::{Task, Tx};
 use tokio::time::{Instant, sleep};
 
-use crate::support::{Bench, Change, QUIET, change};
+use crate::support::{Bench, Change, QUIET, apply, change};
 use crate::tap::Tap;
-
-async fn apply(change: Change, tx: &mut Tx<MemoryStore>) -> Result<(), Failure> {
-    tx.connection().write(change.effect_key());
-    Ok(())
-}
 
 #[tokio::test(start_paused = true)]
 async fn one_locked_message_does_not_keep_others_from_being_recorded() {
@@ -52,4 +48,27 @@ async fn a_delay_runs_while_its_message_is_behind_another() {
     };
     bench.stored().on_tx(handler).run_until_idle(QUIET).await.unwrap();
     assert_eq!(bench.store.effects(), ["1 at 0s", "2 at 60s"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_key_in_review_with_100_000_followers_holds_up_no_other_and_keeps_the_window() {
+    const FOLLOWERS: u64 = 100_000;
+    const WINDOW: u64 = 500;
+    let bench = Bench::new(true).await;
+    // The other keys are spread among the followers, and some share their shard.
+    let others = |number| (number % 1000 == 1).then(|| change(&format!("other-{number}-"), 1));
+    let changes: Vec<_> =
+        (1..=FOLLOWERS + 1).flat_map(|n| [Some(change("a", n)), others(n)]).flatten().collect();
+    bench.queue.publish_all(&changes).await;
+
+    let consumer = bench.stored().max_in_flight(WINDOW as usize);
+    let (monitor, seen) = (consumer.monitor(), bench.clone());
+    let handler = async move |change: Change, tx: &mut Tx<MemoryStore>| {
+        assert!(monitor.stats().in_flight <= WINDOW && seen.counts().await.in_flight <= Some(WINDOW));
+        if change.account == "a" { Err("no".into()) } else { apply(change, tx).await }
+    };
+    let stats = consumer.on_tx(handler).run_until_idle(QUIET).await.unwrap();
+    assert_eq!((stats.applied, stats.reviews, stats.waits), (101, 1, FOLLOWERS));
+    let backlog = bench.store.backlog(None).await.unwrap().remove(0);
+    assert_eq!((backlog.behind, backlog.blocked_keys, bench.counts().await.ready), (FOLLOWERS, 1, 0));
 }
