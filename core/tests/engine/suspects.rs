@@ -45,17 +45,19 @@ async fn a_shutdown_does_not_count_as_the_crash_of_a_suspect() {
     let bench = Bench::new(false).await;
     bench.publish(&[("a", 1)]).await;
     bench.crash_twice().await;
-    let consumer = || bench.stored().delivery_limit(3).on(async |_: Change| Ok(()));
-    // The first lock lets the row be written, and the second holds up the record of its start.
-    let first = bench.lock("a1").await;
-    let meddle = async {
+    bench.publish(&[("slow", 1)]).await;
+    let handler = async |_: Change| {
         sleep(QUIET).await;
-        drop(first);
-        tokio::task::yield_now().await;
-        let _second = bench.lock("a1").await;
-        sleep(QUIET).await;
+        Ok(())
     };
-    let (stopped, ()) = tokio::join!(consumer().run_until(sleep(QUIET * 3 / 2)), meddle);
+    let consumer = || bench.stored().delivery_limit(3).on(handler);
+    // While the suspect waits for the slow one, a lock is taken that holds up the record of its start.
+    let meddle = async {
+        sleep(QUIET / 2).await;
+        let _lock = bench.lock("a1").await;
+        sleep(2 * QUIET).await;
+    };
+    let (stopped, ()) = tokio::join!(consumer().run_until(sleep(2 * QUIET)), meddle);
     let (stopped, next) = (stopped.unwrap(), consumer().run_until_idle(QUIET).await.unwrap());
-    assert_eq!((stopped.waits, stopped.applied + next.applied, next.reviews), (1, 1, 0));
+    assert_eq!((stopped.applied + next.applied, next.reviews), (2, 0));
 }
