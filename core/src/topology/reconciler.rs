@@ -204,7 +204,7 @@ impl Reconciler {
     async fn look(&self, contents: Contents) -> Result<Cycle> {
         let (namespace, backend) = (self.bus.namespace(), self.bus.backend());
         let state = State::decode(contents.state.as_deref())?;
-        let (wanted, wrong) = by_queue(&contents.entries);
+        let (wanted, mut wrong) = by_queue(&contents.entries);
         let terms = Terms { now: contents.now, grace: self.grace, may_change: self.bus.may_create() };
         let mut queues = Vec::new();
         for name in state.queues.keys().chain(wanted.keys()).collect::<BTreeSet<_>>() {
@@ -217,7 +217,8 @@ impl Reconciler {
         let canary = Some(canary(namespace)?).filter(|_| terms.may_change && !queues.is_empty());
         let addresses = queues.iter().map(|(address, ..)| address.clone());
         let addresses: Vec<_> = addresses.chain(twins.map(|(a, ..)| twin(a))).chain(canary.clone()).collect();
-        let surveys: HashMap<_, _> = addresses.iter().zip(backend.survey(&addresses).await?).collect();
+        let surveys = self.survey(addresses, &mut wrong).await?;
+        queues.retain(|(address, ..)| surveys.contains_key(address));
         let has = |address: &Address, part| {
             let is_there = |survey: &Survey| {
                 backend.physical_names(address, part).iter().any(|name| !survey.missing.contains(name))
@@ -246,6 +247,32 @@ impl Reconciler {
         let refused = wrong.iter().map(|(name, error)| Event::new(Change::Failed, name, error)).collect();
         let canary = canary.filter(|canary| !state.canary || !has(canary, Part::Main));
         Ok(Cycle { version: contents.version, state, steps, refused, canary })
+    }
+
+    /// People choose the name of an attached queue and the rights on it. If the broker refuses the whole
+    /// survey, each of those is asked for alone, so that a wrong one holds up no other.
+    async fn survey(
+        &self,
+        queues: Vec<Address>,
+        wrong: &mut BTreeMap<String, Error>,
+    ) -> Result<HashMap<Address, Survey>> {
+        let survey = async |queues: Vec<Address>| {
+            let surveys = self.bus.backend().survey(&queues).await?;
+            Ok::<HashMap<_, _>, Error>(queues.into_iter().zip(surveys).collect())
+        };
+        match survey(queues.clone()).await {
+            Err(error) if error.kind() != ErrorKind::Unavailable => {}
+            surveys => return surveys,
+        }
+        let (attached, own): (Vec<_>, _) = queues.into_iter().partition(|queue| queue.existing.is_some());
+        let mut surveys = survey(own).await?;
+        for queue in attached {
+            match survey(vec![queue.clone()]).await {
+                Ok(one) => surveys.extend(one),
+                Err(error) => drop(wrong.insert(queue.queue().to_owned(), error)),
+            }
+        }
+        Ok(surveys)
     }
 
     /// The store is read on both sides of the count, to catch a message that moves either way.

@@ -80,16 +80,21 @@ impl Record {
         }
     }
 
-    /// The record that says where a queue lives: a new one, if it is declared and has no past.
-    /// Without its entry, a removed queue is forgotten, and its name is anyone's again.
+    /// The record to go by. A queue that is not made yet, or no more, follows its entry, and without one
+    /// is forgotten. Any other stays as it was made.
     pub(super) fn current(wanted: Option<&Wanted>, record: Option<&Self>) -> Option<Self> {
-        match (wanted, record) {
-            (Some(wanted), Some(record)) if record.phase == Phase::Removed && wanted.stays() => {
-                Some(Self::pending(wanted))
-            }
-            (None, Some(record)) if record.phase == Phase::Removed => None,
-            _ => record.cloned().or_else(|| wanted.map(Self::pending)),
-        }
+        let Some(record) = record else { return wanted.map(Self::pending) };
+        let is_outdated = match record.phase {
+            Phase::Pending => !record.is_like(wanted?),
+            Phase::Removed => wanted?.stays(),
+            _ => false,
+        };
+        if is_outdated { wanted.map(Self::pending) } else { Some(record.clone()) }
+    }
+
+    pub(super) fn is_like(&self, wanted: &Wanted) -> bool {
+        let Self { ordered, existing, .. } = Self::pending(wanted);
+        (ordered, &existing) == (self.ordered, &self.existing)
     }
 
     pub(super) fn address(&self, namespace: &str, name: &str) -> Result<Address> {

@@ -134,7 +134,7 @@ pub(super) fn decide(
     let routes = wanted.map_or_else(|| record.kinds.clone(), |wanted| wanted.routes(&record.kinds));
     let stays = match wanted {
         Some(wanted) => wanted.stays() || !routes.is_empty(),
-        None => matches!(record.phase, Phase::Pending | Phase::Active),
+        None => record.phase == Phase::Active,
     };
     step.events.extend(drift(wanted, &record, stays, seen).map(|detail| event(Change::Drift, &detail)));
     step.events.extend(record.kinds.difference(&routes).map(|kind| event(Change::Unrouted, kind)));
@@ -157,10 +157,9 @@ pub(super) fn decide(
 }
 
 fn drift(wanted: Option<&Wanted>, record: &Record, stays: bool, seen: &Seen) -> impl Iterator<Item = String> {
-    let declared = wanted.map(Record::pending);
-    let differs = match declared {
+    let differs = match wanted {
         None if stays => Some("it has no valid entry, and stays until one says `remove`"),
-        Some(new) if stays && (new.ordered, &new.existing) != (record.ordered, &record.existing) => Some(
+        Some(wanted) if stays && !record.is_like(wanted) => Some(
             "it was made with another `ordered`, `existing` or `group`; remove it, then declare it again",
         ),
         _ => None,
@@ -233,3 +232,6 @@ fn retire(step: &mut Step, name: &str, record: &Record, seen: &Seen, terms: &Ter
     step.events.push(Event::new(Change::Waiting, name, why));
     Phase::Marked { since, empty }
 }
+
+#[cfg(test)]
+mod tests;
