@@ -59,6 +59,8 @@ pub(super) enum What {
         skipped_gap: bool,
     },
     Fault(Fault),
+    /// The freeze that has just begun ends at this time.
+    FrozenUntil(Duration),
     /// Something that must always succeed did not.
     Broke(String),
 }

@@ -54,7 +54,7 @@ impl Run {
         let nodes: BTreeSet<_> = history.iter().filter(|e| e.message == message).map(|e| e.node).collect();
         let matters = |event: &&Event| match event.what {
             What::Fault(Fault::BrokerOutage | Fault::StoreOutage) => true,
-            What::Fault(_) | What::Killed => nodes.contains(&event.node),
+            What::Fault(_) | What::FrozenUntil(_) | What::Killed => nodes.contains(&event.node),
             _ => message.is_some() && event.message == message,
         };
         let events: String = history.iter().filter(matters).map(|event| format!("{event}\n")).collect();

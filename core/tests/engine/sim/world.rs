@@ -179,8 +179,9 @@ impl Node {
             if self.strikes(Fault::Crash) {
                 self.dead.cancel();
             } else if self.strikes(Fault::Freeze) {
-                *self.thaws.lock() =
-                    Instant::now() + world.millis(&[500, 1900, 2500, 5000, 9000, 20_000, 65_000]);
+                let thaws = Instant::now() + world.millis(&[500, 1900, 2500, 5000, 9000, 20_000, 65_000]);
+                *self.thaws.lock() = thaws;
+                self.log(None, What::FrozenUntil(thaws - world.began));
             } else if self.strikes(Fault::Stop) {
                 self.stop.cancel();
             }

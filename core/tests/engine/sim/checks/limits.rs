@@ -8,7 +8,7 @@ use onceq_core::store::State;
 
 use super::{Check, Moment, Promise, ensure};
 use crate::sim::history::{Event, Start, What};
-use crate::sim::plan::{Fault, GAP_WAIT, Kind, Script};
+use crate::sim::plan::{Fault, GAP_WAIT, Kind, LEASE, Script};
 
 pub(super) fn check(now: Moment<'_>, event: &Event) -> Check {
     let window = now.plan.settings.window;
@@ -112,18 +112,20 @@ fn is_fair(now: Moment<'_>, event: &Event, reason: Reason, attempts: u32) -> boo
 /// Whether a start of its own was cut off in a way that nobody could tell from its fault. A neighbour
 /// that kills the process is no such accident, nor is a call that merely fails.
 fn met_an_accident(now: Moment<'_>) -> bool {
-    let cuts_off = |charge: &Event, later: &Event| match later.what {
-        What::Fault(Fault::Crash | Fault::Freeze | Fault::Stop) => later.node == charge.node,
+    let cuts_off = |charge: &Event, event: &Event| match event.what {
+        _ if event.node != charge.node => false,
+        // A shutdown cuts a start off when its grace ends, and a freeze when the lease that it used up does.
+        What::Fault(Fault::Crash | Fault::Stop) => true,
+        What::FrozenUntil(thaws) => thaws + LEASE >= charge.time,
         What::Fault(Fault::LostAck | Fault::BrokenLink) => {
-            later.node == charge.node && !now.plan.settings.stored
+            !now.plan.settings.stored && event.time >= charge.time
         }
         _ => false,
     };
     let outage = if now.plan.settings.stored { Fault::StoreOutage } else { Fault::BrokerOutage };
     let mut charges = now.events().filter(|event| event.what == What::Charged);
     now.any_fault(|fault| fault == outage)
-        || charges
-            .any(|charge| now.past.iter().any(|later| later.time >= charge.time && cuts_off(charge, later)))
+        || charges.any(|charge| now.past.iter().any(|event| cuts_off(charge, event)))
 }
 
 pub(super) fn at_end(end: Moment<'_>) -> Check {
