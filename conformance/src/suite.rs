@@ -2,10 +2,22 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
+use anyhow::{Result, bail, ensure};
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use onceq::backend::redact;
+use sqlx::{Connection, SqliteConnection};
 use tokio_util::sync::CancellationToken;
 
-use crate::{BrokerFindings, Cell, Connector, Findings, Target};
+use crate::scenario::Scenario;
+use crate::site::{CANCELLED, Site};
+use crate::worker::Kit;
+use crate::{BrokerFindings, Cell, Connector, Findings, Target, Verdict, scenarios, serve_worker_with};
+
+/// The bound of one wait. SQS takes a minute to free the name of a deleted queue.
+const PATIENCE: Duration = Duration::from_secs(90);
 
 /// A run of the suite, to be set up and then [run](Suite::run).
 #[must_use = "a suite does nothing until it is run"]
@@ -13,7 +25,8 @@ pub struct Suite {
     only: String,
     full: bool,
     postgres: Option<String>,
-    connector: Arc<dyn Connector>,
+    pub(crate) kit: Kit,
+    pub(crate) patience: Duration,
     on_progress: Box<dyn Fn(Progress<'_>) + Send + Sync>,
     cancel: CancellationToken,
     absent: Vec<BrokerFindings>,
@@ -43,7 +56,8 @@ impl Suite {
             only: String::new(),
             full: false,
             postgres: None,
-            connector: Arc::new(onceq::connect_backend),
+            kit: Kit::new(onceq::connect_backend),
+            patience: PATIENCE,
             on_progress: Box::new(|_| {}),
             cancel: CancellationToken::new(),
             absent: Vec::new(),
@@ -65,9 +79,9 @@ impl Suite {
         Self { postgres: Some(url.into()), ..self }
     }
 
-    /// Replaces [`onceq::connect_backend`]. Give the same to [`serve_worker_with`](crate::serve_worker_with).
+    /// Replaces [`onceq::connect_backend`]. Give the same to [`serve_worker_with`].
     pub fn connector(self, connector: impl Connector) -> Self {
-        Self { connector: Arc::new(connector), ..self }
+        Self { kit: Kit::new(connector), ..self }
     }
 
     /// Calls `report` as each cell is decided.
@@ -92,13 +106,81 @@ impl Suite {
 
     /// Examines the brokers, one after another. One that does not answer is reported as not run.
     pub async fn run(self, targets: Vec<Target>) -> Findings {
-        let _ = (targets, self.only, self.postgres, self.connector, self.on_progress, self.cancel);
-        Findings {
-            started: jiff::Timestamp::now(),
-            full: self.full,
-            brokers: self.absent,
-            ..Findings::default()
+        let mut rows = scenarios::all();
+        rows.retain(|row| row.info.name.contains(&self.only));
+        let rows: Vec<_> = rows.into_iter().map(Arc::new).collect();
+        let total = rows.len() * (targets.len() + self.absent.len());
+        let mut results = Vec::with_capacity(total);
+        let mut decide = |cell: Cell| {
+            (self.on_progress)(Progress { done: results.len() + 1, total, cell: &cell });
+            results.push(cell);
+        };
+        let (started, stores, mut brokers) = (jiff::Timestamp::now(), self.stores().await, Vec::new());
+        for target in targets {
+            brokers.push(self.examine(target, &rows, &mut decide).await);
         }
+        brokers.extend(self.absent.iter().cloned());
+        for BrokerFindings { name, not_run, .. } in &brokers {
+            let untried = rows.iter().filter_map(|row| Some(Cell::not_run(name, row, not_run.as_ref()?)));
+            untried.for_each(&mut decide);
+        }
+        let scenarios: Vec<_> = rows.iter().map(|row| row.info.clone()).collect();
+        results.sort_by_cached_key(|cell| {
+            let column = brokers.iter().position(|broker| broker.name == cell.broker);
+            (column, scenarios.iter().position(|row| row.name == cell.scenario))
+        });
+        Findings { started, full: self.full, stores, brokers, scenarios, results }
+    }
+
+    async fn examine(
+        &self,
+        target: Target,
+        rows: &[Arc<Scenario>],
+        decide: &mut impl FnMut(Cell),
+    ) -> BrokerFindings {
+        let name = target.name.clone();
+        let site = Site::connect(
+            target,
+            self.kit.clone(),
+            self.postgres.clone(),
+            self.patience,
+            self.cancel.clone(),
+        );
+        let site = match self.cancel.run_until_cancelled(site).await {
+            Some(Ok(site)) => site,
+            unreached => {
+                let why =
+                    unreached.and_then(Result::err).map_or(CANCELLED.into(), |error| format!("{error:#}"));
+                return BrokerFindings { name, not_run: Some(why), ..BrokerFindings::default() };
+            }
+        };
+        let (mut rows, skipped): (Vec<_>, Vec<_>) = rows.iter().partition(|row| self.full || !row.slow);
+        skipped.iter().for_each(|row| decide(Cell::not_run(&name, row, "it is slow: only --full runs it")));
+        // The longest go first, and restarts last.
+        rows.sort_by_key(|row| (row.alone, row.slow == row.alone, !row.kills));
+        for together in rows.chunk_by(|a, b| !a.alone && !b.alone) {
+            let mut cells: FuturesUnordered<_> = together.iter().map(|row| site.examine(row)).collect();
+            while let Some(cell) = cells.next().await {
+                decide(cell);
+            }
+        }
+        site.backend.close().await;
+        site.findings.lock().clone()
+    }
+
+    /// A Postgres that does not answer is listed too: the scenarios that need it will fail, and say why.
+    async fn stores(&self) -> Vec<String> {
+        let sqlite = async {
+            let mut connection = SqliteConnection::connect("sqlite::memory:").await?;
+            sqlx::query_scalar("SELECT sqlite_version()").fetch_one(&mut connection).await
+        };
+        let mut stores = vec![format!("SQLite {}", sqlite.await.unwrap_or_else(|_| "?".to_owned()))];
+        if let Some(url) = &self.postgres {
+            let version = self.cancel.run_until_cancelled(crate::stage::postgres_version(url)).await;
+            let silent = || format!("at {}, which does not answer", redact(url));
+            stores.insert(0, format!("Postgres {}", version.and_then(Result::ok).unwrap_or_else(silent)));
+        }
+        stores
     }
 }
 
@@ -108,17 +190,41 @@ impl fmt::Debug for Suite {
     }
 }
 
-/// Call this first in `main`. The suite starts its workers by running this program again; in such a
-/// process the call serves and never returns. Without it, scenarios that kill a process are not run.
-pub fn serve_worker() {
-    serve_worker_with(onceq::connect_backend);
-}
-
-/// As [`serve_worker`], for a suite with a [connector](Suite::connector) of its own.
-pub fn serve_worker_with(_connector: impl Connector) {}
-
 /// The whole `main` of a backend's conformance test, which needs `harness = false`. It runs the suite on
-/// `target`, prints each cell, and fails if a cell fails or the broker does not answer.
-pub fn certify(suite: Suite, target: Target) -> anyhow::Result<Findings> {
-    Ok(tokio::runtime::Runtime::new()?.block_on(suite.run(vec![target])))
+/// `target` and prints each cell. It fails if a cell fails, or if none could be run.
+///
+/// ```no_run
+/// use onceq_conformance::{Suite, Target, certify};
+///
+/// fn main() -> anyhow::Result<()> {
+///     let suite = Suite::new().connector(onceq::connect_backend);
+///     certify(suite, Target::at("mine", "amqp://127.0.0.1")).map(drop)
+/// }
+/// ```
+pub fn certify(suite: Suite, target: Target) -> Result<Findings> {
+    let (connector, cancel) = (suite.kit.connector.clone(), suite.cancel.clone());
+    serve_worker_with(move |url| connector.connect(url));
+    let suite = suite.on_progress(|Progress { done, total, cell }| {
+        let Cell { verdict, scenario, seconds, how, evidence, .. } = cell;
+        println!("{done:3}/{total} {:11} {scenario} ({seconds:.1} s): {how}", format!("{verdict:?}"));
+        evidence.iter().filter(|_| *verdict == Verdict::Failed).for_each(|line| println!("        {line}"));
+    });
+    let findings = tokio::runtime::Runtime::new()?.block_on(async {
+        tokio::spawn(async move {
+            onceq::shutdown_signal().await;
+            cancel.cancel();
+        });
+        suite.run(vec![target]).await
+    });
+    let with = |verdict| findings.results.iter().filter(move |cell| cell.verdict == verdict);
+    let failed: Vec<_> = with(Verdict::Failed).map(|cell| cell.scenario.as_str()).collect();
+    ensure!(failed.is_empty(), "these scenarios failed: {}", failed.join(", "));
+    ensure!(with(Verdict::NotRun).all(|cell| cell.how != CANCELLED), CANCELLED);
+    if with(Verdict::Native).chain(with(Verdict::Emulated)).next().is_none() {
+        bail!(
+            "nothing was tried: {}",
+            findings.results.first().map_or("no scenario matches", |cell| &cell.how)
+        );
+    }
+    Ok(findings)
 }

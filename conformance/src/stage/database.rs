@@ -1,0 +1,192 @@
+//! A scenario's store, in a schema or a file of its own, with the table that handlers write effects to.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use onceq::store::{OutboxEntry, Store};
+use onceq::{Postgres, Sqlite};
+use sqlx::{AssertSqlSafe, Connection, PgConnection};
+use tempfile::TempDir;
+use tokio::sync::Mutex;
+
+use super::{Props, Stage};
+use crate::dialect::{Dialect, with_option};
+use crate::faults::Cable;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum StoreKind {
+    Postgres,
+    Sqlite,
+}
+
+#[derive(Clone)]
+pub(crate) struct Database {
+    /// Where workers find it.
+    pub(super) url: String,
+    handle: Handle,
+    /// The rows of `effects` that are in the history.
+    seen: Arc<Mutex<HashSet<i64>>>,
+}
+
+#[derive(Clone)]
+enum Handle {
+    Postgres { store: Postgres, schema: String },
+    Sqlite { store: Sqlite, folder: Arc<TempDir> },
+}
+
+/// A transaction of the user's own. On SQLite it keeps every other writer out.
+pub(crate) enum UserTransaction {
+    Postgres(Postgres, sqlx::PgTransaction<'static>),
+    Sqlite(Sqlite, sqlx::SqliteTransaction<'static>),
+}
+
+pub(crate) async fn postgres_version(url: &str) -> Result<String> {
+    let mut connection = PgConnection::connect(url).await?;
+    let version: String = sqlx::query_scalar("SHOW server_version").fetch_one(&mut connection).await?;
+    Ok(version.split(' ').next().unwrap_or_default().into())
+}
+
+impl Database {
+    pub(super) async fn create(kind: StoreKind, props: &Arc<Props>) -> Result<Self> {
+        let own = props.clone();
+        let create = async move {
+            let database = match kind {
+                StoreKind::Postgres => Self::postgres(&own).await?,
+                StoreKind::Sqlite => Self::sqlite().await?,
+            };
+            *own.database.lock() = Some(database.clone());
+            let number = if kind == StoreKind::Postgres { "bigserial" } else { "integer" };
+            database
+                .run(format!("CREATE TABLE effects (n {number} PRIMARY KEY, queue text, id text)"))
+                .await?;
+            Ok(database)
+        };
+        props.to_the_end(create).await?
+    }
+
+    async fn postgres(props: &Props) -> Result<Self> {
+        let (server, schema) = (props.site.postgres.as_ref(), props.namespace.replace('-', "_"));
+        // Many scenarios run at once, and a server allows 100 connections by default.
+        let options = format!("schema={schema}&connections=5&options=-c%20search_path%3D{schema}");
+        let url = with_option(server.context("there is no Postgres")?, &options);
+        let handle = Handle::Postgres { store: Postgres::connect(&url).await?, schema };
+        Ok(Self { url, handle, seen: Arc::default() })
+    }
+
+    async fn sqlite() -> Result<Self> {
+        let folder = Arc::new(TempDir::with_prefix("onceq-conformance-")?);
+        let url = format!("sqlite://{}", folder.path().join("store.db").display());
+        let handle = Handle::Sqlite { store: Sqlite::connect(&url).await?, folder };
+        Ok(Self { url, handle, seen: Arc::default() })
+    }
+
+    pub(super) async fn remove(self) -> Result<()> {
+        match &self.handle {
+            Handle::Postgres { store, schema } => {
+                self.run(format!("DROP SCHEMA {schema} CASCADE")).await?;
+                store.close().await;
+            }
+            Handle::Sqlite { store, folder } => {
+                store.close().await;
+                std::fs::remove_dir_all(folder.path())?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn kind(&self) -> StoreKind {
+        if matches!(self.handle, Handle::Postgres { .. }) { StoreKind::Postgres } else { StoreKind::Sqlite }
+    }
+
+    pub(crate) fn store(&self) -> Arc<dyn Store> {
+        match &self.handle {
+            Handle::Postgres { store, .. } => Arc::new(store.clone()),
+            Handle::Sqlite { store, .. } => Arc::new(store.clone()),
+        }
+    }
+
+    pub(crate) async fn begin(&self) -> Result<UserTransaction> {
+        Ok(match self.handle.clone() {
+            Handle::Postgres { store, .. } => {
+                UserTransaction::Postgres(store.clone(), store.pool().begin().await?)
+            }
+            Handle::Sqlite { store, .. } => {
+                UserTransaction::Sqlite(store.clone(), store.pool().begin_with("BEGIN IMMEDIATE").await?)
+            }
+        })
+    }
+
+    /// Calls `found` with the queue and the id of each committed effect that it has not had yet.
+    pub(super) async fn each_new_effect(&self, found: impl Fn(&str, &str)) -> Result<()> {
+        const SQL: &str = "SELECT n, queue, id FROM effects ORDER BY n";
+        let mut seen = self.seen.lock().await;
+        let rows: Vec<(i64, String, String)> = match &self.handle {
+            Handle::Postgres { store, .. } => sqlx::query_as(SQL).fetch_all(store.pool()).await?,
+            Handle::Sqlite { store, .. } => sqlx::query_as(SQL).fetch_all(store.pool()).await?,
+        };
+        rows.iter().filter(|(n, ..)| seen.insert(*n)).for_each(|(_, queue, id)| found(queue, id));
+        Ok(())
+    }
+
+    /// For statements that hold no text but the suite's own.
+    async fn run(&self, sql: String) -> Result<()> {
+        let sql = sqlx::raw_sql(AssertSqlSafe(sql));
+        match &self.handle {
+            Handle::Postgres { store, .. } => drop(sql.execute(store.pool()).await?),
+            Handle::Sqlite { store, .. } => drop(sql.execute(store.pool()).await?),
+        }
+        Ok(())
+    }
+}
+
+impl UserTransaction {
+    pub(crate) async fn enqueue(&mut self, entry: OutboxEntry) -> Result<()> {
+        Ok(match self {
+            Self::Postgres(store, transaction) => store.enqueue(transaction, entry).await?,
+            Self::Sqlite(store, transaction) => store.enqueue(transaction, entry).await?,
+        })
+    }
+
+    pub(crate) async fn commit(self) -> Result<()> {
+        Ok(match self {
+            Self::Postgres(_, transaction) => transaction.commit().await?,
+            Self::Sqlite(_, transaction) => transaction.commit().await?,
+        })
+    }
+}
+
+impl Stage {
+    /// The same stage, whose new workers reach Postgres by the cable that is returned.
+    pub(crate) async fn with_store_cable(&self) -> Result<(Self, Cable)> {
+        let (cable, mut database) = (Cable::default(), self.store()?.clone());
+        let (proxy, url) = Dialect::Other.reroute(&database.url, &cable).await?;
+        self.props.proxies.lock().push(proxy);
+        database.url = url;
+        Ok((Self { database: Some(database), ..self.clone() }, cable))
+    }
+
+    /// Writes messages to the outbox, in a transaction that is still open.
+    pub(crate) async fn write_outbox(&self, ids: &[impl AsRef<str> + Sync]) -> Result<UserTransaction> {
+        let mut transaction = self.store()?.begin().await?;
+        for id in ids {
+            transaction.enqueue(self.queue.outbox_entry(self.message(id.as_ref()))?).await?;
+        }
+        Ok(transaction)
+    }
+
+    /// Commits what [`Stage::write_outbox`] wrote. That is as good as a confirmation.
+    pub(crate) async fn commit_outbox(
+        &self,
+        transaction: UserTransaction,
+        ids: &[impl AsRef<str> + Sync],
+    ) -> Result<()> {
+        transaction.commit().await?;
+        ids.iter().for_each(|id| self.sent(&self.message(id.as_ref()), None));
+        Ok(())
+    }
+
+    pub(crate) async fn publish_by_outbox(&self, ids: &[impl AsRef<str> + Sync]) -> Result<()> {
+        self.commit_outbox(self.write_outbox(ids).await?, ids).await
+    }
+}
