@@ -106,6 +106,7 @@ impl Engine {
             let (crashes, starts) = (arrival.delivery_count - 1, arrival.message.progress.starts);
             let mut job = Job::delivered(arrival, &self.settings);
             job.case.starts = starts.max(SUSPECT_AFTER).saturating_add(crashes);
+            job.charged = true;
             self.settings.monitor.received(1);
             // Otherwise it goes round again with its crashes written on it, or to the store, or to review.
             job.case.start_recorded = crashes == 0

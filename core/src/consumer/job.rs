@@ -29,6 +29,8 @@ pub(super) struct Job {
     pub(super) solo: bool,
     /// How often an outage or contention has put it back.
     pub(super) setbacks: u32,
+    /// This start may be on its record, where it counts as a crash until an outcome replaces it.
+    pub(super) charged: bool,
     /// Where a suspect goes if it is put back: to the task that keeps the process to itself for it.
     pub(super) dock: Option<oneshot::Sender<Job>>,
 }
@@ -101,6 +103,7 @@ impl Job {
             claim: None,
             solo: false,
             setbacks: 0,
+            charged: false,
             dock: None,
         }
     }

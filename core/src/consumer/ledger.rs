@@ -74,6 +74,9 @@ impl Engine {
             rulings = self.rule(jobs, &subjects, &mut facts, followers);
         }
 
+        jobs.iter_mut()
+            .zip(&rulings)
+            .for_each(|(job, ruling)| job.charged |= ruling.next == Next::StartAlone);
         let decided = jobs.iter().zip(&rulings).map(|(job, ruling)| self.decided(job, ruling)).collect();
         let (changes, next_due) = gather(rulings, subjects, &facts);
         match work.transaction.commit(Changes { outbox: work.outbox, ..changes }).await {
@@ -226,10 +229,10 @@ impl Engine {
         // What an external call came to exists nowhere else, so the worker keeps it until it is written.
         let (unmarked, mut others): (_, Vec<_>) =
             jobs.into_iter().partition(|job| job.case.is_external() && job.case.result.is_some());
-        for job in others.iter_mut().filter(|_| error.kind() == ErrorKind::Contended) {
-            job.solo = true;
-            // A lock can stay for minutes, and a suspect with no start on record has nothing to fear.
-            job.dock.take_if(|_| !job.case.start_recorded);
+        for job in &mut others {
+            job.solo |= error.kind() == ErrorKind::Contended;
+            // A setback can last minutes, and a suspect with no start on record has nothing to fear.
+            job.dock.take_if(|_| !job.charged);
         }
         self.set_back(others);
         unmarked

@@ -135,10 +135,10 @@ impl Engine {
     }
 
     /// Drops the jobs that have gone to another worker, and all if the consumer is stopping. A suspect
-    /// whose turn has begun still gets its run: handed back, it would seem to have crashed.
+    /// whose start is on record still gets its run: handed back, it would seem to have crashed.
     pub(super) fn still_held(&self, mut jobs: Vec<Job>) -> Vec<Job> {
         if self.stopping.is_cancelled() {
-            jobs.retain(|job| job.dock.is_some());
+            jobs.retain(|job| job.charged);
         }
         let is_lost = |job: &mut Job| {
             // With its claim gone it is a delivery like any other, and needs a ruling.

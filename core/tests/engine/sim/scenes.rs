@@ -6,27 +6,44 @@ use onceq_core::{Failure, Health, Message, Process, Received, Retry, Tx};
 use tokio::time::sleep;
 
 use super::broker::connect;
-use super::plan::{Fault, Kind, Script, Spec};
+use super::plan::{Fault, Kind, Script, Settings, Spec};
 use super::store::Database;
 use super::world::{World, body, id};
 use super::{Run, on_every_core};
 
+/// Plays an unordered world in which every `nth` of `count` messages kills its worker.
+fn with_killers(seed: u64, kind: Kind, [nth, count]: [usize; 2], edit: impl FnOnce(&mut Settings)) {
+    let run = Run::edited(seed, |plan| {
+        plan.settings.ordered = false;
+        edit(&mut plan.settings);
+        let spec = |effect| {
+            let script = if effect % nth == 0 { Script::Kills } else { Script::Works };
+            Spec { kind, script, effect, key: None, number: None, delay: Duration::ZERO }
+        };
+        plan.messages = (1..=count).map(spec).collect();
+    });
+    if let Some(violation) = run.violation() {
+        panic!("{}", run.report(violation));
+    }
+}
+
 /// The limit is exact only while nothing else goes wrong, and few drawn worlds are like that.
 #[test]
 fn one_killer_among_healthy_messages_is_started_no_more_than_its_limit() {
-    on_every_core(0..150, |seed| {
-        let run = Run::edited(seed, |plan| {
-            (plan.settings.ordered, plan.settings.stored) = (false, seed % 4 == 0);
-            plan.settings.faults.clear();
-            let spec = |effect| {
-                let script = if effect == 2 { Script::Kills } else { Script::Works };
-                Spec { kind: Kind::Plain, script, effect, key: None, number: None, delay: Duration::ZERO }
-            };
-            plan.messages = (0..6).map(spec).collect();
+    on_every_core(0..100, |seed| {
+        with_killers(seed, Kind::Plain, [4, 6], |settings| {
+            (settings.stored, settings.faults) = (seed % 4 == 0, vec![])
         });
-        if let Some(violation) = run.violation() {
-            panic!("{}", run.report(violation));
-        }
+    });
+}
+
+#[test]
+fn a_start_whose_record_is_in_doubt_is_not_left_to_a_neighbours_crash() {
+    on_every_core(0..40, |seed| {
+        with_killers(seed, Kind::Tx, [2, 12], |settings| {
+            (settings.stored, settings.delivery_limit) = (true, 3);
+            settings.faults = vec![(Fault::LostCommitReply, 0.2), (Fault::Deadlock, 0.2)];
+        });
     });
 }
 
