@@ -1,9 +1,14 @@
 //! The `onceq` program: reads the command line, runs one command, and turns its result into an exit status.
 
+mod ledger;
 mod options;
 mod output;
+mod publish;
+mod review;
 mod signals;
+mod status;
 mod topology;
+mod work;
 
 use std::process::ExitCode;
 use std::time::Duration;
@@ -37,7 +42,22 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Create queues on the broker
+    /// Publish messages from a JSON file or stdin
+    #[command(after_help = publish::HELP)]
+    Publish(publish::Args),
+    /// Run a command for each message
+    #[command(after_help = work::HELP)]
+    Work(work::Args),
+    /// See and decide the messages that wait for a person
+    #[command(subcommand, after_help = review::HELP)]
+    Review(review::Command),
+    /// See and prune the record of applied effects
+    #[command(subcommand)]
+    Ledger(ledger::Command),
+    /// Show what each queue holds
+    #[command(after_help = status::HELP)]
+    Status(status::Args),
+    /// Keep the queues and routes on the broker as they are declared
     #[command(subcommand)]
     Topology(topology::Command),
     /// Print a completion script for a shell
@@ -51,6 +71,11 @@ enum Command {
 impl Command {
     async fn run(self, global: &Global) -> Result<()> {
         match self {
+            Self::Publish(args) => args.run(global).await,
+            Self::Work(args) => args.run(global).await,
+            Self::Review(command) => command.run(global).await,
+            Self::Ledger(command) => command.run(global).await,
+            Self::Status(args) => args.run(global).await,
             Self::Topology(command) => command.run(global).await,
             Self::Completions { shell } => {
                 let mut script = Vec::new();

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use onceq::backend::{Address, ServerUrl};
 use onceq::store::Store;
 use onceq::{Bus, DEFAULT_NAMESPACE, ErrorKind, Queue};
@@ -82,6 +82,15 @@ impl Global {
     /// Opens a queue, and never creates it.
     pub(crate) async fn existing_queue(&self, name: &str) -> Result<Queue> {
         Ok(self.bus().await?.verify_only().queue(name).await?)
+    }
+
+    /// Asks the broker whether a queue of which the store shows nothing is more than a slip of the pen.
+    pub(crate) async fn confirm_queue(&self, name: &str) -> Result<()> {
+        let unsure = || {
+            format!("the store shows nothing for {name:?}, and only the broker can tell whether it exists")
+        };
+        self.bus().await.with_context(unsure)?;
+        self.existing_queue(name).await.map(drop)
     }
 
     /// A queue's name within the namespace of the broker's URL. It makes no connection.

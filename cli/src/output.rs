@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::{Context, Result};
 use comfy_table::Table;
+use onceq::Timestamp;
 use onceq::backend::redact;
 use serde::Serialize;
 use tracing::level_filters::LevelFilter;
@@ -101,6 +102,11 @@ pub(crate) fn count(number: u64, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
+/// To the second, in UTC.
+pub(crate) fn time(time: Timestamp) -> String {
+    format!("{time:.0}")
+}
+
 /// Sends the library's log to stderr. The clients' own logs stay off, since they may hold credentials.
 pub(crate) fn start_log() -> Result<()> {
     let level = match std::env::var("ONCEQ_LOG").ok().filter(|level| !level.is_empty()) {
@@ -108,7 +114,9 @@ pub(crate) fn start_log() -> Result<()> {
         None => LevelFilter::WARN,
     };
     let format = tracing_subscriber::fmt::layer().with_ansi(false).with_target(false).with_writer(|| Log);
-    tracing_subscriber::registry().with(format).with(Targets::new().with_target("onceq", level)).init();
+    // The topology commands print these events as their data.
+    let targets = [("onceq", level), ("onceq_core::topology::event", LevelFilter::OFF)];
+    tracing_subscriber::registry().with(format).with(Targets::from_iter(targets)).init();
     Ok(())
 }
 

@@ -1,4 +1,9 @@
 //! Runs the real program against the real servers.
 
+mod flows;
+mod publish;
+mod review;
 mod support;
+mod topology;
 mod usage;
+mod work;

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use onceq::Bus;
 use rustix::process::{Pid, Signal, kill_process};
-use serde_json::Value;
+use serde_json::{Value, json};
 use sqlx::{AssertSqlSafe, Connection, PgConnection};
 use tempfile::{NamedTempFile, TempDir};
 use uuid::Uuid;
@@ -19,7 +19,7 @@ const PATIENCE: Duration = Duration::from_secs(180);
 pub(crate) const RABBIT: &str = "ONCEQ_RABBIT_URL";
 pub(crate) const KAFKA: &str = "ONCEQ_KAFKA_URL";
 pub(crate) const SQS: &str = "ONCEQ_SQS_URL";
-const POSTGRES: &str = "ONCEQ_POSTGRES_URL";
+pub(crate) const POSTGRES: &str = "ONCEQ_POSTGRES_URL";
 
 /// The queue that a [`Rig`] deletes afterwards. Name others with [`Rig::using`].
 const QUEUE: &str = "q";
@@ -30,6 +30,16 @@ pub(crate) fn setting(name: &str) -> String {
 
 pub(crate) fn with_option(url: &str, option: &str) -> String {
     format!("{url}{}{option}", if url.contains('?') { '&' } else { '?' })
+}
+
+/// A line for `publish`.
+pub(crate) fn line(id: &str) -> String {
+    format!("{}\n", json!({"id": id, "kind": "k", "effectKey": id, "payload": id}))
+}
+
+/// One field of each element, as a JSON array.
+pub(crate) fn each(elements: &[Value], field: &str) -> Value {
+    elements.iter().map(|element| element[field].clone()).collect()
 }
 
 pub(crate) fn block_on<T>(future: impl Future<Output = T>) -> T {
@@ -121,6 +131,42 @@ impl Rig {
         let mut running = Running::start(&mut self.command(words));
         running.send(input);
         running.finish()
+    }
+
+    /// Publishes to `q` a message for each id, with the id as its effect key and its payload.
+    #[track_caller]
+    pub(crate) fn publish(&self, ids: &[&str]) {
+        self.feed("publish q", ids.iter().map(|id| line(id)).collect::<String>()).ok();
+    }
+
+    /// A worker on `q` whose command is a shell script.
+    pub(crate) fn worker(&self, options: &str, script: &str) -> Command {
+        let mut command = self.command(&format!("work q {options} -- sh -c"));
+        command.arg(script);
+        command
+    }
+
+    /// Works until `q` is idle, and returns the final counts.
+    #[track_caller]
+    pub(crate) fn work(&self, options: &str, script: &str) -> Value {
+        Running::start(&mut self.worker(&format!("--json --until-idle 1s {options}"), script))
+            .finish()
+            .ok()
+            .json()
+    }
+
+    /// The records of `q`, sorted by id.
+    #[track_caller]
+    pub(crate) fn records(&self) -> Vec<Value> {
+        let mut records = self.run("review list q --json").ok().json().as_array().unwrap().clone();
+        records.sort_by_key(|record| record["id"].to_string());
+        records
+    }
+
+    pub(crate) fn sorted_lines(&self, name: &str) -> Vec<String> {
+        let mut lines: Vec<_> = self.read(name).lines().map(String::from).collect();
+        lines.sort();
+        lines
     }
 
     /// Does something through the library, in the same namespace.
