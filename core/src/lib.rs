@@ -31,6 +31,7 @@ pub use bus::{Bus, DEFAULT_NAMESPACE};
 pub use bytes::Bytes;
 pub use consumer::{Consumer, Health, Monitor, NoStore, Process, Stats};
 pub use error::{BoxError, Error, ErrorKind, Result};
+pub use foreign::adapt;
 pub use handler::{AroundFn, BatchResults, Call, Classify, Failure, Input, Received, Tx, TxFn};
 pub use jiff::Timestamp;
 pub use message::{IntoMessage, JSON, Message, Progress, Reason, Task, Verdict};

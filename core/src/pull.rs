@@ -13,7 +13,9 @@ use crate::backend::{CancellationToken, Counting, Intake, Part, Settlement};
 use crate::link::{Arrival, Link, Receipt};
 use crate::retry::{FOREVER, outage_pause};
 use crate::window::Window;
-use crate::{Error, ErrorKind, Message, Queue, Result, Task, consumer, hop};
+use crate::{
+    Error, ErrorKind, Failure, Message, Progress, Queue, Result, Task, Verdict, consumer, foreign, hop,
+};
 
 /// The limits of a [`Receiver`].
 #[derive(Clone, Debug)]
@@ -33,13 +35,16 @@ impl Default for Pull {
 }
 
 /// Hands out deliveries on request, at least once. It has no ledger, retry or delivery limit.
+///
+/// An invalid structured CloudEvent is not handed out: it goes to review on the broker.
 #[derive(Debug)]
 pub struct Receiver {
     queue: Queue,
     intake: Intake,
     deadline: Duration,
     window: Arc<Window>,
-    /// Messages that came before their time. They fill the window, but the caller cannot settle them.
+    /// Messages that came before their time, or are on their way to review. They fill the window, but
+    /// the caller cannot settle them.
     early: Arc<AtomicUsize>,
     ripen: mpsc::UnboundedSender<Arrival>,
     closed: CancellationToken,
@@ -144,10 +149,30 @@ impl Receiver {
             None => link.insert(Link::open(&self.queue, &self.intake, self.window.clone()).await?),
         };
         let arrivals = link.receive(max.min(self.window.wait_for_room().await)).await?;
-        let is_early = |arrival: &Arrival| hop::remaining(&arrival.message, self.queue.bus()).is_some();
-        let (early, due): (Vec<_>, Vec<_>) = arrivals.into_iter().partition(is_early);
-        early.into_iter().for_each(|arrival| self.wait_out(arrival));
+        let mut due = Vec::with_capacity(arrivals.len());
+        for mut arrival in arrivals {
+            match foreign::adopt(&mut arrival.message, &[]) {
+                Err(failure) => self.send_to_review(arrival, &failure),
+                Ok(()) if hop::remaining(&arrival.message, self.queue.bus()).is_some() => {
+                    self.wait_out(arrival)
+                }
+                Ok(()) => due.push(arrival),
+            }
+        }
         Ok(due)
+    }
+
+    fn send_to_review(&self, mut arrival: Arrival, failure: &Failure) {
+        let (queue, early) = (self.queue.clone(), self.early.clone());
+        let verdict = Verdict::new(failure.reason, &failure.to_string(), None);
+        tracing::warn!(queue = queue.name(), id = arrival.message.id, verdict.error, "sending to review");
+        arrival.message.progress =
+            Progress { due: Some(queue.bus().now()), verdict: Some(verdict.into()), ..Progress::default() };
+        early.fetch_add(1, Relaxed);
+        tokio::spawn(self.closed.clone().run_until_cancelled_owned(async move {
+            send_on(&queue, Part::Review, arrival).await;
+            early.fetch_sub(1, Relaxed);
+        }));
     }
 
     fn wait_out(&self, arrival: Arrival) {
@@ -157,9 +182,7 @@ impl Receiver {
             let remaining = || hop::remaining(&arrival.message, queue.bus());
             sleep(remaining().and_then(|wait| hop::hold(wait, queue.bus())).unwrap_or_default()).await;
             let Some(wait) = remaining() else { return drop(ripen.send(arrival)) };
-            let sent = queue.forward(hop::part(wait, queue.bus()), &[Arc::new(arrival.message)]).await;
-            let settlement = if sent[0].is_ok() { Settlement::Ack } else { Settlement::Release };
-            let _ = arrival.receipt.settle(settlement).await;
+            send_on(&queue, hop::part(wait, queue.bus()), arrival).await;
             early.fetch_sub(1, Relaxed);
         }));
     }
@@ -177,6 +200,13 @@ impl Receiver {
         };
         arrivals.into_iter().enumerate().map(deliver).collect()
     }
+}
+
+/// Moves a delivery to another part of its queue, or else hands it back.
+async fn send_on(queue: &Queue, part: Part, arrival: Arrival) {
+    let sent = queue.forward(part, &[Arc::new(arrival.message)]).await;
+    let settlement = if sent[0].is_ok() { Settlement::Ack } else { Settlement::Release };
+    let _ = arrival.receipt.settle(settlement).await;
 }
 
 /// A pulled message. It is settled once, by value; dropped or overdue, it goes back.

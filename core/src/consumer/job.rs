@@ -77,9 +77,14 @@ impl Job {
         delivery_count: u32,
         settings: &Settings,
     ) -> Self {
-        let Settings { queue, handlers, adapter, .. } = settings;
-        let routed = foreign::adopt(&mut message, adapter.as_deref())
-            .and_then(|()| handler::route(handlers, &message, queue.is_ordered()));
+        let Settings { queue, handlers, adapters, .. } = settings;
+        // A row is found by the id that it was listed under, even if a replay now uncovers another.
+        let listed_id = matches!(origin, Origin::Row(_)).then(|| message.id.clone());
+        let adopted = foreign::adopt(&mut message, adapters);
+        if let Some(id) = listed_id.filter(|id| !id.is_empty()) {
+            message.id = id;
+        }
+        let routed = adopted.and_then(|()| handler::route(handlers, &message, queue.is_ordered()));
         let handler = routed.as_ref().ok().copied();
         let effect = handler.map(|handler| handlers[handler].effect);
         let keyed = queue.is_ordered() && message.usable_sequence_key().is_some();

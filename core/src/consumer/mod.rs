@@ -32,7 +32,7 @@ pub(crate) use settings::{DEADLINE, LEASE, MAX_BYTES};
 
 use crate::handler::{AroundFn, BatchResults, Effect, Handler, Input, TxFn};
 use crate::retry::FOREVER;
-use crate::store::{IntoStore, Transactional};
+use crate::store::{IntoStore, Store, Transactional};
 use crate::{Failure, Message, Queue, Record, Result, Retry};
 use settings::Settings;
 
@@ -56,8 +56,14 @@ impl Consumer {
     }
 
     /// Keeps the ledger, waiting messages and terminal records in `store`.
-    pub fn store<S: IntoStore>(mut self, store: S) -> Consumer<S> {
-        let store = self.settings.store.insert(store.into_store());
+    pub fn store<S: IntoStore>(self, store: S) -> Consumer<S> {
+        self.store_posing_as(store.into_store())
+    }
+
+    /// For the test kit, whose store hands out the connections of an `S`.
+    #[doc(hidden)]
+    pub fn store_posing_as<S>(mut self, store: Arc<dyn Store>) -> Consumer<S> {
+        let store = self.settings.store.insert(store);
         self.settings.queue.bus().routes().offer(store.catalog());
         Consumer { settings: self.settings, store: PhantomData }
     }
@@ -170,13 +176,15 @@ impl<S> Consumer<S> {
         self.with(|settings| settings.on_review = Some(Box::new(move |record| hook.clone()(record).boxed())))
     }
 
-    /// Gives an envelope to another producer's message: one that has no kind or no effect key. If
-    /// `adapter` fails, the message goes to review as it came.
+    /// Gives an envelope to another producer's message: one that has no kind or no effect key.
+    /// [`adapt`](crate::adapt) has ready-made adapters.
+    ///
+    /// Several run in the order they were added. If one fails, the message goes to review as it came.
     pub fn adapt(
         self,
         adapter: impl Fn(&mut Message) -> Result<(), Failure> + Send + Sync + 'static,
     ) -> Self {
-        self.with(|settings| settings.adapter = Some(Box::new(adapter)))
+        self.with(|settings| settings.adapters.push(Box::new(adapter)))
     }
 
     /// Says which other consumers a crash would take down with this one. By default that is all in this
@@ -222,11 +230,13 @@ impl<S> Consumer<S> {
     }
 }
 
-impl<S: IntoStore> Consumer<S> {
+// The bounds on `S` sit on each method, where the compiler can say that a store is missing.
+impl<S> Consumer<S> {
     /// Adds a handler whose effect is outside the store, such as mail. The effect is claimed, run and
     /// marked done. If the worker dies in between, the message goes to review: it never runs twice unasked.
     pub fn on_external<I: Input, F, Fut>(self, handler: F) -> Self
     where
+        S: IntoStore,
         F: FnOnce(I) -> Fut + Clone + Send + Sync + 'static,
         Fut: Future<Output = Result<(), Failure>> + Send,
     {
@@ -237,14 +247,13 @@ impl<S: IntoStore> Consumer<S> {
     /// unknown outcome it runs again.
     pub fn on_idempotent<I: Input, F, Fut>(self, handler: F) -> Self
     where
+        S: IntoStore,
         F: FnOnce(I) -> Fut + Clone + Send + Sync + 'static,
         Fut: Future<Output = Result<(), Failure>> + Send,
     {
         self.add(Handler::single(Effect::External { idempotent: true }, handler))
     }
-}
 
-impl<S: Transactional> Consumer<S> {
     /// Adds a handler that writes its effect through the [`Tx`](crate::Tx) that it is handed. The effect
     /// commits once, with its ledger row and its follow-ups; the function itself may run again.
     ///
@@ -270,6 +279,7 @@ impl<S: Transactional> Consumer<S> {
     /// ```
     pub fn on_tx<I: Input, F>(self, handler: F) -> Self
     where
+        S: Transactional,
         F: for<'a> TxFn<'a, I, S, ()> + Clone + Send + Sync + 'static,
     {
         self.add(Handler::single_tx(handler))
@@ -279,6 +289,7 @@ impl<S: Transactional> Consumer<S> {
     /// fails, the transaction rolls back and the others run again.
     pub fn on_tx_batch<I: Input, R: BatchResults, F>(self, handler: F) -> Self
     where
+        S: Transactional,
         F: for<'a> TxFn<'a, Vec<I>, S, R> + Clone + Send + Sync + 'static,
     {
         self.add(Handler::batch_tx(handler))
@@ -286,7 +297,10 @@ impl<S: Transactional> Consumer<S> {
 
     /// Lets the transactional handlers of several messages share one transaction, one after another.
     /// It is several times faster, but they then share `SET LOCAL`, locks and each other's waiting.
-    pub fn group_commit(self) -> Self {
+    pub fn group_commit(self) -> Self
+    where
+        S: Transactional,
+    {
         self.with(|settings| settings.group_commit = true)
     }
 }

@@ -40,6 +40,10 @@ impl<T> Received<T> {
 }
 
 /// A handler's argument: a [`Task`], a [`Received`] task, or `Received<Bytes>`.
+#[diagnostic::on_unimplemented(
+    message = "a handler cannot take `{Self}`",
+    note = "it takes a type that implements `onceq::Task`, by value; or `Received<T>`; or `Received<Bytes>`"
+)]
 pub trait Input: Sized + Send + 'static {
     /// The kind and schema that it takes, or `None` for all that have no handler of their own.
     #[doc(hidden)]
@@ -49,6 +53,7 @@ pub trait Input: Sized + Send + 'static {
     fn extract(received: &Received) -> Result<Self, Failure>;
 }
 
+#[diagnostic::do_not_recommend]
 impl<T: Task> Input for T {
     const ROUTE: Option<(&'static str, &'static str)> = Some((T::KIND, T::SCHEMA));
 

@@ -186,6 +186,10 @@ impl Message {
             envelope.extend_from_slice(&(field.len() as u32).to_be_bytes());
             envelope.extend_from_slice(field.as_bytes());
         }
+        if self.effect_key.is_empty() {
+            // A CloudEvent's id is unique only within its source.
+            envelope.extend_from_slice(self.source.as_bytes());
+        }
         Uuid::new_v5(&Uuid::new_v5(&Uuid::nil(), &envelope), &self.body)
     }
 

@@ -40,6 +40,10 @@ pub trait Task: Serialize + DeserializeOwned + Send + 'static {
 }
 
 /// What can be published: a reference to a [`Task`], or a [`Message`].
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot be published",
+    note = "publish `&task`, where its type implements `onceq::Task`, or a `Message`"
+)]
 pub trait IntoMessage {
     /// The message to send.
     fn into_message(self) -> Result<Message>;

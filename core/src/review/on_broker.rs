@@ -36,8 +36,8 @@ impl<'a> Pass<'a> {
     async fn next(&self) -> Result<Option<Vec<(Record, Receipt)>>> {
         let Some(link) = &self.link else { return Ok(None) };
         let records = link.receive(PAGE_ROWS / 5).await?.into_iter().map(|mut arrival| {
-            // With no adapter this only supplies an id, and a record that it cannot read stays as it is.
-            let _ = foreign::adopt(&mut arrival.message, None);
+            // This supplies an id, and a record that it cannot read stays as it is.
+            let _ = foreign::adopt(&mut arrival.message, &[]);
             (Record::from_broker(self.queue, Arc::new(arrival.message)), arrival.receipt)
         });
         Ok(Some(records.collect()).filter(|records: &Vec<_>| !records.is_empty()))

@@ -100,6 +100,10 @@ pub trait Store: Debug + Send + Sync + 'static {
 }
 
 /// A store, or a shared one whose type is only known at run time.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a store",
+    note = "give the consumer one with `.store(store)`, before any external handler"
+)]
 pub trait IntoStore {
     /// The store, with its type erased.
     fn into_store(self) -> Arc<dyn Store>;
@@ -118,6 +122,10 @@ impl IntoStore for Arc<dyn Store> {
 }
 
 /// A store whose transaction a handler can write its effect in.
+#[diagnostic::on_unimplemented(
+    message = "a transactional handler needs a database, and this consumer has `{Self}`",
+    note = "call `.store(store)` first, with a `Postgres`, a `Sqlite` or a `MemoryStore`"
+)]
 pub trait Transactional: Store {
     /// What [`Transaction::connection`] downcasts to.
     type Connection: Any + Send;
