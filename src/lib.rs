@@ -1,6 +1,8 @@
 //! Task queues on RabbitMQ, Kafka and SQS under one contract: nothing lost, doubled or reordered.
 
 mod connect;
+#[cfg(feature = "testing")]
+pub mod testing;
 
 pub use connect::{connect, connect_backend, connect_store};
 pub use onceq_core::*;
