@@ -270,7 +270,7 @@ impl<S> Consumer<S> {
     ///
     /// Without a store it does not compile:
     ///
-    /// ```compile_fail,E0599
+    /// ```compile_fail,E0277
     /// # use onceq_core::{Bytes, Failure, Queue, Received, Tx, memory::MemoryStore};
     /// # async fn apply(_: Received<Bytes>, _: &mut Tx<MemoryStore>) -> Result<(), Failure> { Ok(()) }
     /// # fn describe(queue: Queue) {
