@@ -6,10 +6,8 @@ use std::env;
 use onceq_conformance::{Suite, Target, certify};
 
 fn main() -> anyhow::Result<()> {
-    tracing_subscriber::fmt()
-        .with_env_filter(env::var("RUST_LOG").unwrap_or_default())
-        .with_writer(std::io::stderr)
-        .init();
+    let filter = env::var("RUST_LOG").unwrap_or_else(|_| "off".into());
+    tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).init();
     let url = env::args().nth(1).unwrap_or_else(|| "memory://".into());
     let mut suite = Suite::new()
         // Your own function from a URL to an `Arc<dyn Backend>` goes here.

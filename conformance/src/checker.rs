@@ -65,6 +65,10 @@ pub(crate) fn judge(history: &History) -> Judgement {
         judgement.lost += 1;
         judgement.faults.push(format!("{} was confirmed, and is neither applied nor in review", message.id));
     }
+    let expected: HashSet<_> = history.every(Step::Examined).map(place).collect();
+    for record in history.every(Step::InReview).filter(|record| !expected.contains(&place(record))) {
+        judgement.faults.push(format!("{} is in review as {}, and should not be", record.id, record.note));
+    }
     judgement.faults.extend(early_acks(history));
     judgement
 }
@@ -170,7 +174,12 @@ mod tests {
     #[test]
     fn a_workers_word_for_review_is_not_enough() {
         assert_eq!(counts(&history(&["a"], &[("a", Step::Parked)])), (1, 0, 0, 1));
-        assert_eq!(counts(&history(&["a"], &[("a", Step::InReview)])), (0, 0, 0, 0));
+        assert_eq!(counts(&history(&["a"], &[("a", Step::Examined), ("a", Step::InReview)])), (0, 0, 0, 0));
+    }
+
+    #[test]
+    fn a_record_that_nobody_expects_is_a_fault() {
+        assert_eq!(counts(&history(&["a"], &[("a", Step::InReview)])), (0, 0, 0, 1));
     }
 
     #[test]
@@ -185,7 +194,8 @@ mod tests {
     #[test]
     fn a_record_blocks_its_key_until_it_is_discarded() {
         let (discard, apply) = (("a", Step::Discarded), ("b", Step::Effect));
-        assert_eq!(counts(&history(&["a", "b"], &[apply, ("a", Step::InReview)])), (0, 0, 1, 1));
+        let in_review = [apply, ("a", Step::Examined), ("a", Step::InReview)];
+        assert_eq!(counts(&history(&["a", "b"], &in_review)), (0, 0, 1, 1));
         assert_eq!(counts(&history(&["a", "b"], &[discard, apply])), (0, 0, 0, 0));
         assert_eq!(counts(&history(&["a", "b"], &[discard, apply, ("a", Step::Effect)])), (0, 1, 0, 1));
     }

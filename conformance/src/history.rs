@@ -35,6 +35,8 @@ pub(crate) enum Step {
     Released,
     /// A gate of the script has caught it.
     Held,
+    /// The scenario has read its record, and so expects one.
+    Examined,
     /// Its record was listed when the scenario ended.
     InReview,
     Discarded,

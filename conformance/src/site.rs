@@ -16,14 +16,14 @@ use tokio_util::sync::CancellationToken;
 use crate::checker::{Judgement, judge};
 use crate::dialect::Dialect;
 use crate::scenario::{Kept, Scenario, Stores, not_run};
-use crate::stage::{Props, Stage, StoreKind};
+use crate::stage::{PostgresServer, Props, Stage, StoreKind};
 use crate::worker::Kit;
 use crate::{BrokerFindings, Cell, Launcher, Target, Verdict};
 
 /// Stages mostly wait, so there are many more of them than cores.
-const STAGES: usize = 16;
-/// Each takes about ten connections, of the 100 that Postgres allows by default.
-const POSTGRES_STAGES: usize = 6;
+const STAGES: usize = 20;
+/// Each takes about six connections, of the 100 that Postgres allows by default.
+const POSTGRES_STAGES: usize = 9;
 /// A scenario may take this many times the bound of one wait.
 const WAITS: u32 = 6;
 
@@ -33,7 +33,8 @@ pub(crate) struct Site {
     /// The suite's own connection. Each worker has another.
     pub backend: Arc<dyn Backend>,
     pub kit: Kit,
-    pub postgres: Option<String>,
+    /// With why it cannot be used, if it was given and does not answer.
+    pub postgres: Option<Result<PostgresServer, String>>,
     /// The bound of one wait.
     pub patience: Duration,
     pub findings: Mutex<BrokerFindings>,
@@ -56,7 +57,7 @@ impl Site {
     pub(crate) async fn connect(
         mut target: Target,
         kit: Kit,
-        postgres: Option<String>,
+        postgres: Option<Result<PostgresServer, String>>,
         patience: Duration,
         cancel: CancellationToken,
     ) -> Result<Arc<Self>> {

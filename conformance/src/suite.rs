@@ -7,12 +7,12 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use onceq::backend::redact;
 use sqlx::{Connection, SqliteConnection};
 use tokio_util::sync::CancellationToken;
 
 use crate::scenario::Scenario;
 use crate::site::{CANCELLED, Site};
+use crate::stage::PostgresServer;
 use crate::worker::Kit;
 use crate::{BrokerFindings, Cell, Connector, Findings, Target, Verdict, scenarios, serve_worker_with};
 
@@ -115,10 +115,16 @@ impl Suite {
             (self.on_progress)(Progress { done: results.len() + 1, total, cell: &cell });
             results.push(cell);
         };
-        let (started, stores, mut brokers) = (jiff::Timestamp::now(), self.stores().await, Vec::new());
+        let (started, mut brokers) = (jiff::Timestamp::now(), Vec::new());
+        let postgres = match &self.postgres {
+            Some(url) => Some(PostgresServer::connect(url).await.map_err(|error| format!("{error:#}"))),
+            None => None,
+        };
         for target in targets {
-            brokers.push(self.examine(target, &rows, &mut decide).await);
+            brokers.push(self.examine(target, postgres.clone(), &rows, &mut decide).await);
         }
+        let postgres = postgres.and_then(Result::ok);
+        let stores = store_names(postgres.as_ref()).await;
         brokers.extend(self.absent.iter().cloned());
         for BrokerFindings { name, not_run, .. } in &brokers {
             let untried = rows.iter().filter_map(|row| Some(Cell::not_run(name, row, not_run.as_ref()?)));
@@ -135,17 +141,12 @@ impl Suite {
     async fn examine(
         &self,
         target: Target,
+        postgres: Option<Result<PostgresServer, String>>,
         rows: &[Arc<Scenario>],
         decide: &mut impl FnMut(Cell),
     ) -> BrokerFindings {
         let name = target.name.clone();
-        let site = Site::connect(
-            target,
-            self.kit.clone(),
-            self.postgres.clone(),
-            self.patience,
-            self.cancel.clone(),
-        );
+        let site = Site::connect(target, self.kit.clone(), postgres, self.patience, self.cancel.clone());
         let site = match self.cancel.run_until_cancelled(site).await {
             Some(Ok(site)) => site,
             unreached => {
@@ -167,21 +168,16 @@ impl Suite {
         site.backend.close().await;
         site.findings.lock().clone()
     }
+}
 
-    /// A Postgres that does not answer is listed too: the scenarios that need it will fail, and say why.
-    async fn stores(&self) -> Vec<String> {
-        let sqlite = async {
-            let mut connection = SqliteConnection::connect("sqlite::memory:").await?;
-            sqlx::query_scalar("SELECT sqlite_version()").fetch_one(&mut connection).await
-        };
-        let mut stores = vec![format!("SQLite {}", sqlite.await.unwrap_or_else(|_| "?".to_owned()))];
-        if let Some(url) = &self.postgres {
-            let version = self.cancel.run_until_cancelled(crate::stage::postgres_version(url)).await;
-            let silent = || format!("at {}, which does not answer", redact(url));
-            stores.insert(0, format!("Postgres {}", version.and_then(Result::ok).unwrap_or_else(silent)));
-        }
-        stores
-    }
+/// The stores that can be used, each with its version.
+async fn store_names(postgres: Option<&PostgresServer>) -> Vec<String> {
+    let sqlite = async {
+        let mut connection = SqliteConnection::connect("sqlite::memory:").await?;
+        sqlx::query_scalar::<_, String>("SELECT sqlite_version()").fetch_one(&mut connection).await
+    };
+    let sqlite = sqlite.await.map_or_else(|_| "SQLite".into(), |version| format!("SQLite {version}"));
+    postgres.map(|server| format!("Postgres {}", server.version)).into_iter().chain([sqlite]).collect()
 }
 
 impl fmt::Debug for Suite {

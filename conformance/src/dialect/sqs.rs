@@ -7,7 +7,7 @@ use aws_sdk_sqs::config::Credentials;
 use aws_sdk_sqs::types::QueueAttributeName;
 use onceq::backend::ServerUrl;
 
-/// Shortens a queue's retention, and returns the name of that setting.
+/// Makes a queue hold back every message, and returns the name of that setting.
 pub(crate) async fn drift(url: &str, queue: &str) -> Result<&'static str> {
     let mut url: ServerUrl = url.parse()?;
     let mut loader = aws_config::defaults(BehaviorVersion::latest());
@@ -23,6 +23,6 @@ pub(crate) async fn drift(url: &str, queue: &str) -> Result<&'static str> {
     let client = Client::new(&loader.load().await);
     let address = client.get_queue_url().queue_name(queue).send().await?.queue_url;
     let change = client.set_queue_attributes().set_queue_url(address);
-    change.attributes(QueueAttributeName::MessageRetentionPeriod, "86400").send().await?;
-    Ok("MessageRetentionPeriod")
+    change.attributes(QueueAttributeName::DelaySeconds, "1").send().await?;
+    Ok("DelaySeconds")
 }

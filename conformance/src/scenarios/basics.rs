@@ -222,8 +222,12 @@ async fn cancelled_receive(s: Stage) -> Result<Kept> {
                 }
             }
         };
+        let publish = async {
+            sleep(ms(10)).await;
+            s.publish([&id]).await
+        };
         let awaited = format!("{id} to arrive");
-        let (delivery, published) = tokio::join!(biased; s.soon(&awaited, impatient), s.publish([&id]));
+        let (delivery, published) = tokio::join!(s.soon(&awaited, impatient), publish);
         published?;
         let delivery = delivery??;
         ensure!(!delivery.redelivered(), "{id} was stranded until its lease ended");

@@ -3,7 +3,6 @@
 use onceq::backend::Part;
 
 use super::words::*;
-use crate::history::NO_ID;
 
 pub(super) fn rows() -> Vec<Scenario> {
     vec![
@@ -148,9 +147,9 @@ async fn strangers(s: Stage) -> Result<Kept> {
     }
     s.seen_any(Parked, 3).await?;
     s.applied(&ids("m", 3)).await?;
-    let records = s.review().list(&Select::all()).await?;
+    let records = s.records(Select::all()).await?;
     let mut kept: Vec<_> = records.iter().map(|record| record.message.body.clone()).collect();
     kept.sort();
-    ensure!(kept == bodies, "the messages with no id ({NO_ID}) are in review as {kept:?}");
+    ensure!(kept == bodies, "the strangers are in review as {kept:?}");
     emulated("a message with no envelope gets an id, and a record")
 }

@@ -103,7 +103,7 @@ async fn gap_then_resume(s: Stage) -> Result<Kept> {
     gap_in_review(&s).await?;
     s.publish([numbered("A", 11)]).await?;
     s.applied(&["A11", "A12", "A13"]).await?;
-    ensure!(s.review().list(&Select::all()).await?.is_empty(), "the record of A12 outlived its gap");
+    ensure!(s.records(Select::all()).await?.is_empty(), "the record of A12 outlived its gap");
     emulated("applying a number wakes the record that waited for it")
 }
 
@@ -142,7 +142,7 @@ async fn frozen_holder(s: Stage) -> Result<Kept> {
     let (gate, frozen) = (s.hold("A1", Opening), s.worker().await?);
     s.publish(["A1", "A2"]).await?;
     s.seen("A1", Held).await?;
-    s.freeze(&frozen);
+    s.freeze(&frozen, "A1").await?;
     gate.open();
     s.script("A1", [Cue::Permanent]);
     let other = s.worker().await?;

@@ -34,8 +34,7 @@ async fn corrected_replay(s: Stage) -> Result<Kept> {
     s.applied(&["m1"]).await?;
     let start = s.seen_nth("m1", Started, 2).await?.note;
     ensure!(start == "attempt 1, text corrected", "m1 ran again with {start}");
-    let left: Vec<_> =
-        s.review().list(&Select::all()).await?.iter().map(|it| it.message.id.clone()).collect();
+    let left: Vec<_> = s.records(Select::all()).await?.iter().map(|it| it.message.id.clone()).collect();
     ensure!(left == ["m2"], "only m2 should be in review, and {left:?} are");
     emulated("onceq keeps the id and the keys, and resets the counters")
 }
@@ -47,7 +46,7 @@ async fn browse(s: Stage) -> Result<Kept> {
     s.seen_each(&["m1", "m2"], Parked).await?;
     // RabbitMQ 4 drops a message after 20 deliveries, unless it is told otherwise.
     for turn in 1..=25 {
-        let listed = s.review().list(&Select::all()).await?.len();
+        let listed = s.records(Select::all()).await?.len();
         ensure!(listed == 2, "listing number {turn} found {listed} of the records of m1 and m2");
     }
     emulated("onceq's review queue has no delivery limit, and a listing hands everything back")
@@ -61,9 +60,11 @@ async fn collect(s: Stage) -> Result<Kept> {
     s.seen_each(&all, Parked).await?;
     s.stop(&worker).await?;
     let moved = s.review().collect().await?;
-    let left = storeless.review().list(&Select::all()).await?.len();
+    let left = storeless.records(Select::all()).await?.len();
     ensure!((moved, left) == (3, 0), "{moved} of 3 records were collected, and {left} stay on the broker");
-    s.reviewed("m2", Reason::Failed).await?;
+    for id in &all {
+        s.reviewed(id, Reason::Failed).await?;
+    }
     s.worker().await?;
     s.replay("m2", Replay::default()).await?;
     s.applied(&["m2"]).await?;

@@ -195,7 +195,7 @@ async fn claim_owner_freezes(s: Stage) -> Result<Kept> {
     let (gate, owner) = (s.hold("m1", Started), s.start(role.clone()).await?);
     s.publish(["m1"]).await?;
     s.seen("m1", Held).await?;
-    s.freeze_outside_the_store(&owner).await?;
+    s.freeze(&owner, "m1").await?;
     gate.open();
     let heir = s.start(role).await?;
     s.seen("m1", Committed).await?;

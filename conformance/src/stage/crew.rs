@@ -7,7 +7,9 @@ use anyhow::{Result, anyhow, bail};
 use futures_util::future::{join_all, try_join_all};
 use futures_util::{FutureExt, TryFutureExt};
 use onceq::backend::ServerUrl;
+use onceq::store::{Subject, Uuid};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use super::{Props, Script, Stage};
@@ -139,19 +141,27 @@ impl Stage {
         worker.end().await;
     }
 
-    /// SIGSTOP.
-    pub(crate) fn freeze(&self, worker: &Worker) {
-        self.fault(&format!("freezing worker {}", worker.number));
-        let _ = worker.commands.send(Command::Signal(Signal::Freeze));
-    }
-
-    /// Freezes a worker that renews holds in the store. SQLite lets a frozen writer keep its lock, so
-    /// the suite has that lock at the moment of freezing.
-    pub(crate) async fn freeze_outside_the_store(&self, worker: &Worker) -> Result<()> {
-        let lock = self.store()?.begin().await?;
-        self.freeze(worker);
-        tokio::time::sleep(Duration::from_millis(100)).await;
-        lock.commit().await
+    /// SIGSTOP, at a moment when the worker has no lock that the message `id` needs. A frozen worker keeps
+    /// its locks: on Postgres until its deadline has passed, and on SQLite until it wakes.
+    pub(crate) async fn freeze(&self, worker: &Worker, id: &str) -> Result<()> {
+        let (store, queue) = (self.store()?.store(), self.address().qualified());
+        let subject = [Subject { identity: Uuid::nil(), id: id.into(), effect_key: id.into(), key: None }];
+        let is_free = || async {
+            sleep(Duration::from_millis(250)).await;
+            let Ok((transaction, _)) = store.open(&queue, &subject, LONG_LEASE).await else { return false };
+            transaction.rollback().await.is_ok()
+        };
+        let frozen = self.poll(|| async {
+            self.fault(&format!("freezing worker {}", worker.number));
+            let _ = worker.commands.send(Command::Signal(Signal::Freeze));
+            // A statement that was on its way may take its lock after the first look.
+            if is_free().await && is_free().await {
+                return Ok(Ok(()));
+            }
+            self.thaw(worker);
+            Ok(Err(format!("worker {} to let go of its locks", worker.number)))
+        });
+        frozen.await
     }
 
     pub(crate) fn thaw(&self, worker: &Worker) {
@@ -185,7 +195,7 @@ impl Stage {
             let ids = super::ids(&format!("warm{}-", self.all(Step::Published).len()), 8);
             self.publish(&ids).await?;
             self.seen_each(&ids, Step::Acked).await?;
-            tokio::time::sleep(Duration::from_millis(20) * round.min(10)).await;
+            sleep(Duration::from_millis(20) * round.min(10)).await;
         }
         Ok(())
     }
@@ -198,7 +208,7 @@ impl Stage {
             Ok(all.then_some(()).ok_or_else(|| format!("the broker to count {consumers} consumers")))
         });
         counted.await?;
-        tokio::time::sleep(Duration::from_secs(2)).await;
+        sleep(Duration::from_secs(2)).await;
         Ok(())
     }
 

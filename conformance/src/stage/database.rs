@@ -4,15 +4,17 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use futures_util::future::try_join_all;
 use onceq::store::{OutboxEntry, Store};
 use onceq::{Postgres, Sqlite};
-use sqlx::{AssertSqlSafe, Connection, PgConnection};
+use sqlx::{AssertSqlSafe, PgPool};
 use tempfile::TempDir;
 use tokio::sync::Mutex;
 
 use super::{Props, Stage};
 use crate::dialect::{Dialect, with_option};
 use crate::faults::Cable;
+use crate::scenario::not_run;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum StoreKind {
@@ -41,10 +43,29 @@ pub(crate) enum UserTransaction {
     Sqlite(Sqlite, sqlx::SqliteTransaction<'static>),
 }
 
-pub(crate) async fn postgres_version(url: &str) -> Result<String> {
-    let mut connection = PgConnection::connect(url).await?;
-    let version: String = sqlx::query_scalar("SHOW server_version").fetch_one(&mut connection).await?;
-    Ok(version.split(' ').next().unwrap_or_default().into())
+/// A Postgres server. The suite's side of every scenario shares one pool, because logging in is slow.
+#[derive(Clone)]
+pub(crate) struct PostgresServer {
+    url: String,
+    pool: PgPool,
+    pub version: String,
+}
+
+impl PostgresServer {
+    /// It connects as a store, so that the URL means what it does everywhere else.
+    pub(crate) async fn connect(url: &str) -> Result<Self> {
+        const CONNECTIONS: usize = 12;
+        let schema = super::props::fresh_namespace().replace('-', "_");
+        let store =
+            Postgres::connect(&with_option(url, &format!("schema={schema}&connections={CONNECTIONS}")))
+                .await?;
+        let pool = store.pool().clone();
+        sqlx::raw_sql(AssertSqlSafe(format!("DROP SCHEMA {schema} CASCADE"))).execute(&pool).await?;
+        // A login takes many turns of the runtime, so they are made before it is busy.
+        try_join_all((0..CONNECTIONS).map(|_| pool.acquire())).await?;
+        let version: String = sqlx::query_scalar("SHOW server_version").fetch_one(&pool).await?;
+        Ok(Self { url: url.into(), pool, version: version.split(' ').next().unwrap_or_default().into() })
+    }
 }
 
 impl Database {
@@ -57,8 +78,9 @@ impl Database {
             };
             *own.database.lock() = Some(database.clone());
             let number = if kind == StoreKind::Postgres { "bigserial" } else { "integer" };
+            let table = database.effects();
             database
-                .run(format!("CREATE TABLE effects (n {number} PRIMARY KEY, queue text, id text)"))
+                .run(format!("CREATE TABLE {table} (n {number} PRIMARY KEY, queue text, id text)"))
                 .await?;
             Ok(database)
         };
@@ -66,11 +88,16 @@ impl Database {
     }
 
     async fn postgres(props: &Props) -> Result<Self> {
-        let (server, schema) = (props.site.postgres.as_ref(), props.namespace.replace('-', "_"));
-        // Many scenarios run at once, and a server allows 100 connections by default.
+        let server = match props.site.postgres.as_ref().context("there is no Postgres")? {
+            Ok(server) => server,
+            Err(why) => return not_run(why),
+        };
+        let schema = props.namespace.replace('-', "_");
+        // Many workers run at once, and a server allows 100 connections by default.
         let options = format!("schema={schema}&connections=5&options=-c%20search_path%3D{schema}");
-        let url = with_option(server.context("there is no Postgres")?, &options);
-        let handle = Handle::Postgres { store: Postgres::connect(&url).await?, schema };
+        let url = with_option(&server.url, &options);
+        let handle =
+            Handle::Postgres { store: Postgres::from_pool(server.pool.clone(), &schema).await?, schema };
         Ok(Self { url, handle, seen: Arc::default() })
     }
 
@@ -83,10 +110,7 @@ impl Database {
 
     pub(super) async fn remove(self) -> Result<()> {
         match &self.handle {
-            Handle::Postgres { store, schema } => {
-                self.run(format!("DROP SCHEMA {schema} CASCADE")).await?;
-                store.close().await;
-            }
+            Handle::Postgres { schema, .. } => self.run(format!("DROP SCHEMA {schema} CASCADE")).await?,
             Handle::Sqlite { store, folder } => {
                 store.close().await;
                 std::fs::remove_dir_all(folder.path())?;
@@ -119,14 +143,21 @@ impl Database {
 
     /// Calls `found` with the queue and the id of each committed effect that it has not had yet.
     pub(super) async fn each_new_effect(&self, found: impl Fn(&str, &str)) -> Result<()> {
-        const SQL: &str = "SELECT n, queue, id FROM effects ORDER BY n";
+        let sql = AssertSqlSafe(format!("SELECT n, queue, id FROM {} ORDER BY n", self.effects()));
         let mut seen = self.seen.lock().await;
         let rows: Vec<(i64, String, String)> = match &self.handle {
-            Handle::Postgres { store, .. } => sqlx::query_as(SQL).fetch_all(store.pool()).await?,
-            Handle::Sqlite { store, .. } => sqlx::query_as(SQL).fetch_all(store.pool()).await?,
+            Handle::Postgres { store, .. } => sqlx::query_as(sql).fetch_all(store.pool()).await?,
+            Handle::Sqlite { store, .. } => sqlx::query_as(sql).fetch_all(store.pool()).await?,
         };
         rows.iter().filter(|(n, ..)| seen.insert(*n)).for_each(|(_, queue, id)| found(queue, id));
         Ok(())
+    }
+
+    fn effects(&self) -> String {
+        match &self.handle {
+            Handle::Postgres { schema, .. } => format!("{schema}.effects"),
+            Handle::Sqlite { .. } => "effects".into(),
+        }
     }
 
     /// For statements that hold no text but the suite's own.

@@ -19,7 +19,7 @@ use onceq::{Bus, Queue, Review, Select};
 use parking_lot::Mutex;
 
 pub(crate) use crew::Worker;
-pub(crate) use database::{Database, StoreKind, postgres_version};
+pub(crate) use database::{Database, PostgresServer, StoreKind};
 pub(crate) use mail::{errand, ids, numbered};
 pub(crate) use props::Props;
 pub(crate) use script::Script;

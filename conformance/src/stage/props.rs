@@ -40,10 +40,9 @@ pub(crate) struct Props {
 
 impl Props {
     pub(crate) fn new(site: Arc<Site>) -> Arc<Self> {
-        let namespace = format!("conformance-{}", &uuid::Uuid::new_v4().simple().to_string()[..12]);
         Arc::new(Self {
             site,
-            namespace,
+            namespace: fresh_namespace(),
             script: Arc::default(),
             notes: Mutex::default(),
             bare: Mutex::default(),
@@ -121,6 +120,10 @@ impl Props {
         let left = |error| format!("not all of {} could be removed: {error:#}", self.namespace);
         results.into_iter().filter_map(Result::err).map(left).collect()
     }
+}
+
+pub(super) fn fresh_namespace() -> String {
+    format!("conformance-{}", &uuid::Uuid::new_v4().simple().to_string()[..12])
 }
 
 async fn bounded(step: impl Future<Output = Result<()>>) -> Result<()> {

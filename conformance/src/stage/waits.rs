@@ -78,10 +78,17 @@ impl Stage {
     /// Waits for a message to reach review, and checks that it has one record, with this reason.
     pub(crate) async fn reviewed(&self, id: &str, reason: Reason) -> Result<Record> {
         self.seen(id, Step::Parked).await?;
-        let mut records = self.review().list(&Select::id(id)).await?;
+        let mut records = self.records(Select::id(id)).await?;
         let reasons: Vec<_> = records.iter().map(|record| record.reason).collect();
         ensure!(reasons == [reason], "{id} should have one record, {reason}, and has {reasons:?}");
         Ok(records.remove(0))
+    }
+
+    /// Lists records. Any that a scenario leaves in review unread is a failure.
+    pub(crate) async fn records(&self, select: Select) -> Result<Vec<Record>> {
+        let records = self.review().list(&select).await?;
+        records.iter().for_each(|record| self.mark(&record.message.id, Step::Examined));
+        Ok(records)
     }
 
     /// Each time so far that a message took a step.
