@@ -96,8 +96,8 @@ impl<S> Consumer<S> {
         self.with(|settings| settings.concurrency = handlers)
     }
 
-    /// The most deliveries held, running or buffered. The default is 1,024, or the concurrency if that
-    /// is more. Lower it when handlers are slow, so that other workers get their share.
+    /// The most deliveries held, running or buffered. The default is 1,024, or if that is more, the
+    /// concurrency or eight batches. Lower it when handlers are slow, so that other workers get their share.
     ///
     /// Messages that come back from a store have a quarter as much room again.
     pub fn max_in_flight(self, messages: usize) -> Self {

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
+use tokio::time::{Instant, timeout};
 
 use super::job::Job;
 use super::settings::Settings;
@@ -17,6 +18,10 @@ use crate::lanes::{Keyed, Lanes};
 const RECORD_SIZE: usize = 256;
 /// The members of a group wait for each other, so it stays this short.
 const GROUP_TIME: Duration = Duration::from_millis(100);
+/// With this many units of a class under way, a further one that is not full would only add a commit.
+const BUSY_UNITS: usize = 3;
+/// So it gathers until one of them ends, but no longer than this: slow handlers get every worker.
+const GATHER_TIME: Duration = Duration::from_millis(20);
 
 /// What a unit's jobs need next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,11 +63,19 @@ struct Class {
     ready: VecDeque<Job>,
     size: usize,
     max_size: usize,
+    /// Its units that are under way, and when the last began.
+    running: usize,
+    began: Instant,
 }
+
+/// A worker's place in the schedule: the class of the unit that it has.
+#[derive(Debug, Default)]
+pub(super) struct Seat(Option<usize>);
 
 impl Schedule {
     pub(super) fn new(settings: &Settings) -> Self {
-        let class = |size, max_size| Class { ready: VecDeque::new(), size, max_size };
+        let began = Instant::now();
+        let class = |size, max_size| Class { ready: VecDeque::new(), size, max_size, running: 0, began };
         let handlers = settings.handlers.iter().map(|handler| match handler.effect {
             _ if handler.batch => class(settings.batch_size, settings.batch_size),
             Effect::Transactional if settings.group_commit => class(1, settings.batch_size),
@@ -132,22 +145,29 @@ impl Schedule {
         }
     }
 
-    /// Waits for a unit. Returns `None` once the schedule is closed.
-    pub(super) async fn next(&self) -> Option<(Need, Vec<Job>)> {
+    /// Ends the seat's unit and waits for the next. Returns `None` once the schedule is closed.
+    pub(super) async fn next(&self, seat: &mut Seat) -> Option<(Need, Vec<Job>)> {
         loop {
             let (unit, closed, more) = {
                 let mut state = self.state.lock();
-                (state.take_unit(), state.closed, state.classes.iter().any(|class| !class.ready.is_empty()))
+                let unit = state.take_unit(seat);
+                (
+                    unit,
+                    state.closed,
+                    !state.paused && state.classes.iter().any(|class| !class.ready.is_empty()),
+                )
             };
-            if unit.is_none() && !closed {
+            if unit.is_some() || closed {
+                // Each worker wakes the next, so that one is woken only for work that is there.
+                if more || closed {
+                    self.changed.notify_one();
+                }
+                return unit;
+            } else if more {
+                let _ = timeout(GATHER_TIME / 4, self.changed.notified()).await;
+            } else {
                 self.changed.notified().await;
-                continue;
             }
-            // Each worker wakes the next, so that one is woken only for work that is there.
-            if more || closed {
-                self.changed.notify_one();
-            }
-            return unit;
         }
     }
 
@@ -195,15 +215,23 @@ impl State {
         &mut self.classes[class].ready
     }
 
-    fn take_unit(&mut self) -> Option<(Need, Vec<Job>)> {
+    fn take_unit(&mut self, seat: &mut Seat) -> Option<(Need, Vec<Job>)> {
+        if let Some(class) = seat.0.take() {
+            self.classes[class].running -= 1;
+        }
         if self.paused || self.closed {
             return None;
         }
         let count = self.classes.len();
         self.turn = (1..=count)
             .map(|step| (self.turn + step) % count)
-            .find(|&c| !self.classes[c].ready.is_empty())?;
-        let Class { ready, size, .. } = &mut self.classes[self.turn];
+            .find(|&class| self.classes[class].has_unit())?;
+        seat.0 = Some(self.turn);
+        let Class { ready, size, running, began, .. } = &mut self.classes[self.turn];
+        *running += 1;
+        if *size > 1 {
+            *began = Instant::now();
+        }
         let mut jobs: Vec<_> = ready.drain(..ready.len().min(*size)).collect();
         if self.has_store && jobs.len() > 1 {
             let mut effects = Effects::default();
@@ -216,6 +244,13 @@ impl State {
             _ => Need::Run,
         };
         Some((need, jobs))
+    }
+}
+
+impl Class {
+    fn has_unit(&self) -> bool {
+        let may_be_short = || self.running < BUSY_UNITS || self.began.elapsed() >= GATHER_TIME;
+        self.ready.len() >= self.size || (!self.ready.is_empty() && may_be_short())
     }
 }
 

@@ -70,7 +70,10 @@ impl Settings {
     }
 
     pub(super) fn max_in_flight(&self) -> usize {
-        self.max_in_flight.unwrap_or(self.concurrency.max(1024))
+        // Half of it is in batches that are under way, while the other half arrives.
+        let gathers = self.group_commit || self.handlers.iter().any(|handler| handler.batch);
+        let for_batches = if gathers { self.batch_size.saturating_mul(8) } else { 0 };
+        self.max_in_flight.unwrap_or(self.concurrency.max(for_batches).max(1024))
     }
 
     pub(super) fn intake(&self, part: Part) -> Intake {

@@ -12,7 +12,7 @@ use tracing::Instrument;
 use super::engine::Engine;
 use super::job::{Job, Origin};
 use super::rule::Outcome;
-use super::schedule::Need;
+use super::schedule::{Need, Seat};
 use crate::handler::{Effect, Handler, Invocation, Work};
 use crate::lanes::Keyed;
 use crate::retry::outage_pause;
@@ -30,8 +30,8 @@ pub(super) struct Called {
 
 impl Engine {
     pub(super) async fn work(self: Arc<Self>) {
-        let process = &self.settings.process;
-        while let Some((need, jobs)) = self.schedule.next().await {
+        let (process, mut seat) = (&self.settings.process, Seat::default());
+        while let Some((need, jobs)) = self.schedule.next(&mut seat).await {
             match need {
                 Need::Record => self.record(self.still_held(jobs)).await,
                 Need::Alone => Box::pin(self.run_alone(jobs)).await,
