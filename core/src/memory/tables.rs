@@ -167,9 +167,16 @@ impl Tables {
 
     pub(super) fn backlog(&self) -> Backlog {
         let in_state = |state| self.waiting.values().filter(move |waiting| waiting.row.state == state);
+        let is_overtaken = |waiting: &&Waiting| {
+            waiting
+                .place()
+                .is_some_and(|(key, place)| self.lines[key].range(..(place.rank, 0)).next().is_some())
+        };
+        let overtaken =
+            in_state(State::Gap).filter(|waiting| waiting.due.is_some()).filter(is_overtaken).count();
         Backlog {
-            waiting: self.due.len() as u64,
-            behind: in_state(State::Behind).count() as u64,
+            waiting: (self.due.len() - overtaken) as u64,
+            behind: (in_state(State::Behind).count() + overtaken) as u64,
             blocked_keys: self.lines.len() as u64,
             review: in_state(State::Review).count() as u64,
             oldest_review: in_state(State::Review).map(|waiting| waiting.since.elapsed()).max(),

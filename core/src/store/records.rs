@@ -98,9 +98,9 @@ impl FromStr for Action {
 pub struct Backlog {
     /// The qualified name.
     pub queue: String,
-    /// Rows that have a due time, now or later, leased ones included.
+    /// Rows that have a due time, now or later, leased ones included, unless they are behind another.
     pub waiting: u64,
-    /// Rows behind another of their key.
+    /// Rows behind another of their key, those that began to wait for a gap included.
     pub behind: u64,
     /// Keys that have a line.
     pub blocked_keys: u64,

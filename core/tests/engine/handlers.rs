@@ -93,3 +93,16 @@ async fn middleware_sees_each_call_and_can_reclassify_its_failure() {
     let stats = consumer.run_until_idle(QUIET).await.unwrap();
     assert_eq!((stats.retries, stats.reviews), (1, 1));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_gap_behind_a_record_in_review_does_not_keep_the_queue_busy() {
+    let bench = Bench::new(true).await;
+    bench.publish(&[("a", 2)]).await;
+    let refuse = async |_: Change, _: &mut Tx<MemoryStore>| Err("no".into());
+    bench.stored().on_tx(refuse).run_until(tokio::time::sleep(QUIET)).await.unwrap();
+    bench.publish(&[("a", 1)]).await;
+    let started = Instant::now();
+    let stats = bench.stored().on_tx(refuse).run_until_idle(QUIET).await.unwrap();
+    assert_eq!(stats.reviews, 1);
+    assert!(started.elapsed() < 2 * QUIET, "it waited out the gap");
+}

@@ -66,10 +66,15 @@ pub(crate) async fn backlog(database: &impl Database, queue: Option<&str>) -> Re
     let only = if queue.is_some() { "queue = $1" } else { "true" };
     let params: Vec<Param> = queue.into_iter().map(Into::into).collect();
     let waiting = format!(
-        "SELECT queue, count(due), count(*) FILTER (WHERE state = 'behind'),
+        "SELECT queue, count(due) FILTER (WHERE NOT overtaken), count(*) FILTER (WHERE state = 'behind' OR overtaken),
                 count(DISTINCT sequence_key) FILTER (WHERE rank IS NOT NULL),
                 count(*) FILTER (WHERE state = 'review'), {{now}} - min(since) FILTER (WHERE state = 'review')
-         FROM {{waiting}} WHERE {BY_STATE} AND {only} GROUP BY queue"
+         FROM (SELECT queue, due, state, sequence_key, rank, since, CASE WHEN state = 'gap' AND due IS NOT NULL
+                   THEN (SELECT 1 FROM {{waiting}} AS ahead WHERE ahead.queue = own.queue
+                         AND ahead.sequence_key = own.sequence_key AND ahead.rank < own.rank LIMIT 1)
+               END IS NOT NULL AS overtaken
+               FROM {{waiting}} AS own WHERE {BY_STATE} AND {only}) AS judged
+         GROUP BY queue"
     );
     let outbox = format!(
         "SELECT queue, count(*)
