@@ -5,33 +5,18 @@ use maud::{Markup, html};
 use super::Report;
 use super::tables::lateness;
 use super::text::{count, grouped, millis, plain, quantile};
-use crate::BrokerFindings;
+use crate::{BrokerFindings, Launcher};
 
 /// More dots than this only hide each other.
 const MOST_DOTS: usize = 100;
 
 pub(super) fn all(report: &Report) -> Vec<Markup> {
-    let spread = |title, about, axis, samples| spread(report, title, about, axis, samples);
+    let times = |title, about, samples| times(report, title, about, samples);
     let charts = [
         throughput(report),
-        spread(
-            "Latency",
-            "From publish to handler on an idle queue. The scale is logarithmic.",
-            Axis::log,
-            |it| it.latency_ms.clone(),
-        ),
-        spread(
-            "Redelivery time",
-            "From a worker's death to the next start of its message.",
-            Axis::linear,
-            |it| it.redelivery_ms.clone(),
-        ),
-        spread(
-            "Delay accuracy",
-            "How long after its due time a retry ran. Below zero is early.",
-            Axis::linear,
-            lateness,
-        ),
+        times("Latency", "From publish to handler on an idle queue.", |it| it.latency_ms.clone()),
+        times("Redelivery time", "From a worker's death to the next start.", |it| it.redelivery_ms.clone()),
+        times("Delay accuracy", "How long after its due time a message ran.", lateness),
     ];
     charts.into_iter().flatten().collect()
 }
@@ -41,8 +26,13 @@ fn throughput(report: &Report) -> Option<Markup> {
         let rates = [("publish", it.publish_rate), ("drain", it.drain_rate)];
         rates.into_iter().filter_map(|(name, rate)| Some((name, rate?))).collect()
     };
-    let rows = report.examined().filter(|it| !rates(it).is_empty());
-    let all: Vec<_> = report.examined().flat_map(rates).map(|(_, rate)| rate).collect();
+    let mut rows: Vec<_> = report.examined().filter(|it| !rates(it).is_empty()).collect();
+    // Beside a broker with no network and no disk, every other bar would be a sliver.
+    let is_server = |it: &&BrokerFindings| it.launcher != Some(Launcher::InProcess);
+    if rows.iter().any(is_server) {
+        rows.retain(is_server);
+    }
+    let all: Vec<_> = rows.iter().flat_map(|it| rates(it)).map(|(_, rate)| rate).collect();
     let axis = Axis::linear(0.0, quantile(&all, 1.0)?);
     let rows = html! {
         @for broker in rows {
@@ -58,20 +48,24 @@ fn throughput(report: &Report) -> Option<Markup> {
             }))
         }
     };
-    let about = "Messages per second: confirmed publishes, and deliveries to an empty handler.";
+    let about = "Messages per second: confirmed, and through an empty handler.";
     Some(figure("Throughput", about, rows, axis.labels(grouped)))
 }
 
 /// A dot for each sample, and a bar at the median.
-fn spread(
+fn times(
     report: &Report,
     title: &str,
     about: &str,
-    axis: fn(f64, f64) -> Axis,
     samples: fn(&BrokerFindings) -> Vec<f64>,
 ) -> Option<Markup> {
     let all: Vec<_> = report.examined().flat_map(samples).collect();
-    let axis = axis(quantile(&all, 0.0)?, quantile(&all, 1.0)?);
+    let (least, most) = (quantile(&all, 0.0)?, quantile(&all, 1.0)?);
+    let (axis, scale) = if least < 0.0 {
+        (Axis::linear(least, most), "Below zero is early.")
+    } else {
+        (Axis::log(least, most), "Log scale.")
+    };
     let rows = html! {
         @for broker in report.examined() {
             @let samples = samples(broker);
@@ -90,7 +84,7 @@ fn spread(
             }
         }
     };
-    Some(figure(title, about, rows, axis.labels(millis)))
+    Some(figure(title, &format!("{about} {scale}"), rows, axis.labels(millis)))
 }
 
 fn figure(title: &str, about: &str, rows: Markup, labels: Markup) -> Markup {
@@ -145,9 +139,11 @@ impl Axis {
             _ if index + 1 == self.ticks.len() => "end",
             _ => "middle",
         };
+        // More than five would collide on a phone.
+        let ticks = self.ticks.iter().enumerate().step_by(self.ticks.len().div_ceil(5));
         html! {
             svg width="100%" height="20" aria-hidden="true" {
-                @for (index, &tick) in self.ticks.iter().enumerate() {
+                @for (index, &tick) in ticks {
                     text x=(self.at(tick)) y="16" text-anchor=(anchor(index)) { (label(tick)) }
                 }
             }

@@ -68,12 +68,13 @@ fn server(report: &Report, broker: &BrokerFindings) -> Markup {
     let tally = report.tally(broker, |_| true);
     html! {
         .card.absent[broker.not_run.is_some()] {
-            h3 { (plain(&broker.name)) @if broker.emulator { " " span.chip.caution { "emulator" } } }
+            h3 { (plain(&broker.name)) }
             p.muted { (plain(&broker.provenance())) }
             @if broker.not_run.is_none() {
                 .shares aria-hidden="true" {
                     @for (verdict, _) in LEGEND {
-                        i.(class(verdict)) style={ "flex: " (tally.count(verdict)) } {}
+                        @let share = format!("flex: {}", tally.count(verdict));
+                        i.(class(verdict)) title=(verdict.label()) style=(share) {}
                     }
                 }
                 p { (tally) }
@@ -122,7 +123,7 @@ fn failures(report: &Report) -> Option<Markup> {
 fn evidence(report: &Report, cell: &Cell) -> Markup {
     html! {
         p { (plain(&cell.how)) }
-        @if let Some(bare) = &cell.bare { p { span.muted { "By itself: " } (plain(bare)) } }
+        @if let Some(bare) = &cell.bare { p { span.muted { "Without the engine: " } (plain(bare)) } }
         @if !matches!(cell.verdict, Verdict::NotRun | Verdict::Unsupported) {
             p.muted { (plain(&cell.counts())) }
         }
@@ -194,7 +195,7 @@ fn bare(report: &Report) -> Option<Markup> {
                 h3 { (plain(&scenario.name)) }
                 p.muted { (plain(&scenario.action)) }
                 table {
-                    thead { tr { th { "Broker" } th { "By itself" } th { "With onceq" } } }
+                    thead { tr { th { "Broker" } th { "Without the engine" } th { "With onceq" } } }
                     @for cell in report.row(scenario) {
                         @if let Some(bare) = &cell.bare {
                             tr {

@@ -178,7 +178,7 @@ impl Page {
                 let with = format!("{}: {}", cell.verdict.label(), cell.how);
                 Some(words([&cell.broker, cell.bare.as_ref()?, &with]))
             });
-            self.table(words(["Broker", "By itself", "With onceq"]), rows);
+            self.table(words(["Broker", "Without the engine", "With onceq"]), rows);
         }
     }
 
