@@ -63,7 +63,8 @@ impl Link {
                 Ok(answer)
             }
             Err(Code::OperationTimedOut | Code::TimedOutQueue | Code::AllBrokersDown) => {
-                connection.stale.store(true, Relaxed);
+                // It goes at once, and with it any request that librdkafka still holds.
+                self.connection.lock().await.take_if(|current| Arc::ptr_eq(current, &connection));
                 Err(self.silence(doing))
             }
             Err(code) => {

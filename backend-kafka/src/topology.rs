@@ -65,15 +65,14 @@ impl Cluster {
         let groups: Vec<_> = groups.iter().map(String::as_str).collect();
         let names = &names;
         let deleted = self.link.ask(format!("delete the topic {first}"), |admin| async move {
-            let results = admin.delete_topics(names, &patient()).await.map_err(|error| code_of(&error))?;
-            // A group that is in use stays. That does no harm: its commits go with the topics.
-            if results.iter().all(|result| matches!(result, Ok(_) | Err((_, Code::UnknownTopicOrPartition))))
-            {
-                let _ = admin.delete_groups(&groups, &AdminOptions::new()).await;
-            }
-            Ok(results)
+            admin.delete_topics(names, &patient()).await.map_err(|error| code_of(&error))
         });
         check("delete", deleted.await?, Code::UnknownTopicOrPartition)?;
+        // A group that is in use stays. That does no harm: its commits go with the topics.
+        let _ = self
+            .link
+            .ask("delete the groups", |admin| async move { admin.remove_groups(&groups).await })
+            .await;
         settle(|| async {
             let topics = self.describe(names).await?;
             names.iter().try_for_each(|name| match topics.find(name)? {
