@@ -1,5 +1,6 @@
 //! The `onceq` program: reads the command line, runs one command, and turns its result into an exit status.
 
+mod conformance;
 mod ledger;
 mod options;
 mod output;
@@ -60,6 +61,9 @@ enum Command {
     /// Keep the queues and routes on the broker as they are declared
     #[command(subcommand)]
     Topology(topology::Command),
+    /// Find out by experiment which promises hold on which broker
+    #[command(after_help = conformance::HELP)]
+    Conformance(conformance::Args),
     /// Print a completion script for a shell
     #[command(after_help = "Example:\n  source <(onceq completions bash)")]
     Completions {
@@ -77,6 +81,7 @@ impl Command {
             Self::Ledger(command) => command.run(global).await,
             Self::Status(args) => args.run(global).await,
             Self::Topology(command) => command.run(global).await,
+            Self::Conformance(args) => args.run(global).await,
             Self::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Cli::command(), "onceq", &mut script);
@@ -87,6 +92,7 @@ impl Command {
 }
 
 fn main() -> ExitCode {
+    onceq_conformance::serve_worker();
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(help) if !help.use_stderr() => help.exit(),
@@ -102,7 +108,10 @@ fn main() -> ExitCode {
 }
 
 fn run(Cli { global, command }: Cli) -> Result<()> {
-    output::start_log()?;
+    // The suite's faults are deliberate, and would fill the log with warnings.
+    if !matches!(command, Command::Conformance(_)) || std::env::var_os("ONCEQ_LOG").is_some() {
+        output::start_log()?;
+    }
     let runtime = tokio::runtime::Runtime::new()?;
     let result = runtime.block_on(async {
         let result = command.run(&global).await;

@@ -1,5 +1,6 @@
 //! Runs the real program against the real servers.
 
+mod conformance;
 mod flows;
 mod publish;
 mod review;
