@@ -19,8 +19,7 @@ pub(crate) struct Scenario {
     pub cuts: bool,
     /// Only a full run has it.
     pub slow: bool,
-    /// It measures, or restarts the broker, so nothing else runs beside it.
-    pub alone: bool,
+    pub company: Company,
     pub play: Box<dyn Fn(Stage) -> BoxFuture<'static, Result<Kept>> + Send + Sync>,
 }
 
@@ -31,6 +30,16 @@ pub(crate) enum Stores {
     WithAndWithout,
     /// On Postgres, and on SQLite.
     Each,
+}
+
+/// What may run beside a scenario. They take their turns in this order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Company {
+    Crowd,
+    /// It times something, or must keep a short lease, so only others that mostly wait.
+    Calm,
+    /// It measures a rate, or restarts the broker.
+    Alone,
 }
 
 /// How a scenario ended. As an error, it ends one that cannot be tried.
@@ -53,7 +62,7 @@ where
         kills: false,
         cuts: false,
         slow: false,
-        alone: false,
+        company: Company::Crowd,
         play: Box::new(move |stage| play(stage).boxed()),
     }
 }
@@ -94,8 +103,12 @@ impl Scenario {
         Self { slow: true, ..self }
     }
 
+    pub(crate) fn calm(self) -> Self {
+        Self { company: Company::Calm, ..self }
+    }
+
     pub(crate) fn alone(self) -> Self {
-        Self { alone: true, ..self }
+        Self { company: Company::Alone, ..self }
     }
 }
 

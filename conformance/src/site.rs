@@ -15,7 +15,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::checker::{Judgement, judge};
 use crate::dialect::Dialect;
-use crate::scenario::{Kept, Scenario, Stores, not_run};
+use crate::scenario::{Company, Kept, Scenario, Stores, not_run};
 use crate::stage::{PostgresServer, Props, Stage, StoreKind};
 use crate::worker::Kit;
 use crate::{BrokerFindings, Cell, Launcher, Target, Verdict};
@@ -108,7 +108,7 @@ impl Site {
             run.await.unwrap_or_else(|bug| std::panic::resume_unwind(bug.into_panic()))
         };
         let mut runs = Vec::new();
-        for together in stores.chunks(if scenario.alone { 1 } else { stores.len() }) {
+        for together in stores.chunks(if scenario.company == Company::Alone { 1 } else { stores.len() }) {
             runs.extend(join_all(together.iter().copied().map(run)).await);
         }
         let mut cell = merge(&self.target.name, scenario, runs);

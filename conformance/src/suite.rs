@@ -10,7 +10,7 @@ use futures_util::stream::FuturesUnordered;
 use sqlx::{Connection, SqliteConnection};
 use tokio_util::sync::CancellationToken;
 
-use crate::scenario::Scenario;
+use crate::scenario::{Company, Scenario};
 use crate::site::{CANCELLED, Site};
 use crate::stage::PostgresServer;
 use crate::worker::Kit;
@@ -158,8 +158,8 @@ impl Suite {
         let (mut rows, skipped): (Vec<_>, Vec<_>) = rows.iter().partition(|row| self.full || !row.slow);
         skipped.iter().for_each(|row| decide(Cell::not_run(&name, row, "it is slow: only --full runs it")));
         // The longest go first, and restarts last.
-        rows.sort_by_key(|row| (row.alone, row.slow == row.alone, !row.kills));
-        for together in rows.chunk_by(|a, b| !a.alone && !b.alone) {
+        rows.sort_by_key(|row| (row.company, row.slow == (row.company == Company::Alone), !row.kills));
+        for together in rows.chunk_by(|a, b| a.company == b.company && a.company != Company::Alone) {
             let mut cells: FuturesUnordered<_> = together.iter().map(|row| site.examine(row)).collect();
             while let Some(cell) = cells.next().await {
                 decide(cell);

@@ -8,11 +8,13 @@ pub(super) fn rows() -> Vec<Scenario> {
         row("delay-past-lease", delay_past_lease, &[Once, Delay])
             .does("A retry delay of three times the lease")
             .expects("exactly one further attempt")
-            .with_and_without_store(),
+            .with_and_without_store()
+            .calm(),
         row("handler-past-lease", handler_past_lease, &[Once])
             .does("A 2 s lease, a 5 s handler, ten messages and two workers")
             .expects("each starts once")
-            .with_and_without_store(),
+            .with_and_without_store()
+            .calm(),
         row("replay-one-subscriber", replay_one_subscriber, &[Once, Review])
             .does("One of two subscribers fails and is replayed")
             .expects("the other sees nothing more")

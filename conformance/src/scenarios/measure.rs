@@ -23,10 +23,12 @@ pub(super) fn rows() -> Vec<Scenario> {
         row("redelivery-time", redelivery_time, &[Redelivery])
             .does("Kill a worker that has a 2 s lease, three times, with another standing by")
             .expects("its message starts again; the time is measured")
-            .kills(),
+            .kills()
+            .calm(),
         row("delay-accuracy", delay_accuracy, &[Delay])
             .does("Publish with delays from 0.25 s to 5 s")
-            .expects("none is early; the lateness is measured"),
+            .expects("none is early; the lateness is measured")
+            .calm(),
     ]
 }
 

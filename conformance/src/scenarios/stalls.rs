@@ -53,18 +53,18 @@ pub(super) fn rows() -> Vec<Scenario> {
             .kills(),
         row("two-stage-shutdown", two_stage_shutdown, &[NoLoss, Recovery])
             .does("Shut down with a slow handler, a stuck one, and messages that have not started")
-            .expects("the slow one finishes, the stuck one is cancelled, and the rest go back"),
+            .expects("the slow one finishes, the stuck one is cancelled, and the rest go back").calm(),
         row("shutdown-without-broker", shutdown_without_broker, &[Recovery])
             .does("Shut down while the broker is gone")
             .expects("it returns within the grace period and 20 s")
-            .cuts(),
+            .cuts().calm(),
         row("drifted-queue", drifted_queue, &[NoLoss])
             .does("Reconcile a drifted queue that holds messages")
             .expects("the difference is named; the messages are intact"),
         row("short-delay-after-long", short_delay_after_long, &[Delay])
             .does("Delay one message by 10 s, and then another by 1 s")
             .expects("the second does not wait for the first")
-            .with_and_without_store(),
+            .with_and_without_store().calm(),
     ]
 }
 

@@ -22,8 +22,13 @@ impl Stage {
     where
         F: Future<Output = Result<Awaited<T>>>,
     {
-        let (began, patience) = (Instant::now(), self.site.patience);
+        let (mut began, mut effects, patience) = (Instant::now(), 0, self.site.patience);
         loop {
+            // A backlog that is being worked off is no stall, however slow the machine.
+            let so_far = self.script.read(|history| history.every(Step::Effect).count());
+            if std::mem::replace(&mut effects, so_far) < so_far {
+                began = Instant::now();
+            }
             let changed = self.script.changed.notified();
             match look().await? {
                 Ok(found) => return Ok(found),
