@@ -27,10 +27,6 @@ use crate::report::Row;
 use crate::trial::Broker;
 use crate::workloads::Workload;
 
-pub fn knob(name: &str, default: usize) -> usize {
-    std::env::var(format!("K_{name}")).map_or(default, |v| v.parse().unwrap())
-}
-
 /// Measures onceq side by side with hand-written clients and other libraries
 #[derive(Parser)]
 #[command(bin_name = "scripts/bench")]
@@ -111,7 +107,7 @@ fn needs(workloads: &[Workload]) -> BTreeSet<&'static str> {
 async fn main() -> Result<()> {
     let args = Args::parse();
     ensure!(args.scale > 0.0 && args.scale <= 100.0, "--scale must be above 0 and at most 100");
-    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "onceq=warn".into());
+    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "onceq=error".into());
     tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).init();
     // The contenders bring two providers between them, so rustls cannot choose.
     _ = rustls::crypto::aws_lc_rs::default_provider().install_default();

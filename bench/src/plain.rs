@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use lapin::options::QueueDeclareOptions;
+use lapin::options::{ExchangeDeclareOptions, QueueDeclareOptions};
 use lapin::types::{AMQPValue, FieldTable};
-use lapin::{Channel, Connection};
+use lapin::{Channel, Connection, ExchangeKind};
 use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
 use rdkafka::client::DefaultClientContext;
 use rdkafka::consumer::{BaseConsumer, Consumer};
@@ -56,9 +56,12 @@ pub async fn create(broker: Broker, queues: &[String]) -> Result<()> {
         let mut quorum = FieldTable::default();
         quorum.insert("x-queue-type".into(), AMQPValue::LongString("quorum".into()));
         for queue in queues {
-            channel
-                .queue_declare(queue.as_str().into(), QueueDeclareOptions::durable(), quorum.clone())
-                .await?;
+            let name = || queue.as_str().into();
+            channel.queue_declare(name(), QueueDeclareOptions::durable(), quorum.clone()).await?;
+            // This exchange leaves the routing key free for a sequence key, and goes with its queue.
+            let options = ExchangeDeclareOptions { durable: true, auto_delete: true, ..Default::default() };
+            channel.exchange_declare(name(), ExchangeKind::Fanout, options, FieldTable::default()).await?;
+            channel.queue_bind(name(), name(), "".into(), Default::default(), FieldTable::default()).await?;
         }
         return close(connection).await;
     }

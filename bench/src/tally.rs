@@ -11,8 +11,8 @@ use tokio_util::sync::CancellationToken;
 use crate::clock::Mark;
 use crate::trial::{Load, Sample};
 
-/// No progress for this long is a stall.
-const STALL: Duration = Duration::from_secs(15);
+/// No progress for this long is a stall. Connecting and joining a group may take twice as long.
+const STALL: Duration = Duration::from_secs(8);
 
 pub struct Tally {
     pub load: Load,
@@ -100,7 +100,10 @@ impl Tally {
                 (Some(first), None) if done > 0 && first.wall.elapsed() > limit => {
                     return Ok(Sample { cut_off_at: Some(done), ..first.until(Mark::now(), done) });
                 }
-                _ => ensure!(since.elapsed() < STALL, "stalled at {done} of {messages}"),
+                _ => {
+                    let patience = if done == 0 { 2 * STALL } else { STALL };
+                    ensure!(since.elapsed() < patience, "stalled at {done} of {messages}");
+                }
             }
         }
     }

@@ -16,6 +16,8 @@ use crate::plain;
 use crate::tally::Tally;
 use crate::trial::{Broker, Run, Trial};
 
+/// A worker runs all its handlers in one task, so it takes several to use the cores. 1 and 16 are slower.
+const WORKERS: u16 = 4;
 const NO_CONFIRMS: &str = "apalis-amqp publishes without confirms";
 
 #[derive(Debug)]
@@ -44,9 +46,8 @@ impl Contender for Apalis {
     /// It has no layers, so no tracing and no retry, and the prefetch is its only limit.
     async fn consume(&self, run: &'static Run, tally: &'static Tally) -> Result<()> {
         let (handler, mut workers) = (Handler::new(run, tally).await?, Vec::new());
-        let count = crate::knob("N", 1) as u16;
-        for number in 0..count {
-            let prefetch = crate::knob("P", (raw::window(&run.load) / count).into()) as u16;
+        for number in 0..WORKERS {
+            let prefetch = raw::window(&run.load) / WORKERS;
             let config = Config::default().queue(run.name.as_str()).quorum(true).prefetch_count(prefetch);
             let mut backend = AmqpBackend::<Job>::new_from_addr(plain::rabbit_url()?)?.with_config(config);
             // This opens the channel. A worker that opens it by itself panics.

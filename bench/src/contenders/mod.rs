@@ -61,6 +61,12 @@ pub trait Contender: Debug + Sync {
         raw::fill(run, &self.queues(run)).await
     }
 
+    /// How many handled messages may be left unacknowledged. Some libraries lose their last
+    /// acknowledgements as they stop, which costs only a redelivery.
+    fn slack(&self, run: &Run) -> u64 {
+        raw::window(&run.load).into()
+    }
+
     /// The messages that the broker holds.
     async fn backlog(&self, run: &Run) -> Result<u64> {
         plain::backlog(run.broker, &self.queues(run), &self.group(run)).await

@@ -109,6 +109,10 @@ impl Contender for Onceq {
         Ok(())
     }
 
+    fn slack(&self, _: &Run) -> u64 {
+        0
+    }
+
     async fn backlog(&self, run: &Run) -> Result<u64> {
         let (bus, address) = (connect(run).await?, address(run)?);
         let backlog = if matches!(run.broker, Broker::Rabbit | Broker::Kafka) {

@@ -24,8 +24,10 @@ use crate::plain::{self, PARTITIONS};
 use crate::tally::Tally;
 use crate::trial::{self, Broker, Load, Run};
 
-/// The same durability as onceq's. Callers wait for their confirmations, so lingering would only idle.
-pub const PRODUCER: [(&str, &str); 3] = [("acks", "all"), ("enable.idempotence", "true"), ("linger.ms", "0")];
+/// The same durability as onceq's.
+pub const DURABLE: [(&str, &str); 2] = [("acks", "all"), ("enable.idempotence", "true")];
+/// Callers wait for their confirmations, so the default of 5 would mostly idle.
+pub const LINGER_MS: u32 = 1;
 /// By default a full buffer stops fetching for a second, which starves a fast consumer.
 pub const FETCH: (&str, &str) = ("fetch.queue.backoff.ms", "10");
 /// The most messages in one acknowledgement or one batch, which is onceq's batch size too.
@@ -39,16 +41,24 @@ pub fn window(load: &Load) -> u16 {
 }
 
 #[derive(Debug)]
-pub struct Raw;
+pub enum Raw {
+    /// Publishes on one channel, or without lingering.
+    Direct,
+    /// Publishes on four channels, or lingers. Which way is faster depends on the machine, so both run.
+    Bulk,
+}
 
 #[async_trait]
 impl Contender for Raw {
     fn name(&self) -> &'static str {
-        "raw"
+        match self {
+            Self::Direct => "raw",
+            Self::Bulk => "raw-bulk",
+        }
     }
 
     async fn publisher(&self, run: &'static Run) -> Result<Publish> {
-        let producer = Producer::new(run.broker).await?;
+        let producer = Producer::new(run.broker, self).await?;
         Ok(publish_with(producer, move |producer, job| async move { producer.send(&run.name, job).await }))
     }
 
@@ -63,34 +73,43 @@ impl Contender for Raw {
 }
 
 enum Producer {
-    Lapin { channel: Channel, _connection: Connection },
+    Lapin { channels: Vec<Channel>, _connection: Box<Connection> },
     Rdkafka(FutureProducer),
 }
 
 impl Producer {
-    async fn new(broker: Broker) -> Result<Self> {
+    async fn new(broker: Broker, way: &Raw) -> Result<Self> {
+        let (count, linger) = match way {
+            Raw::Direct => (1, 0),
+            Raw::Bulk => (4, LINGER_MS),
+        };
         if broker == Broker::Kafka {
-            return Ok(Self::Rdkafka(plain::kafka(&PRODUCER)?.create()?));
+            return Ok(Self::Rdkafka(plain::kafka(&DURABLE)?.set("linger.ms", linger.to_string()).create()?));
         }
-        let (_connection, channel) = plain::channel().await?;
-        channel.confirm_select(Default::default()).await?;
-        Ok(Self::Lapin { channel, _connection })
+        let (connection, _) = plain::channel().await?;
+        let channels = try_join_all((0..count).map(|_| connection.create_channel())).await?;
+        try_join_all(channels.iter().map(|channel| channel.confirm_select(Default::default()))).await?;
+        Ok(Self::Lapin { channels, _connection: connection.into() })
     }
 
     async fn send(&self, queue: &str, job: Job) -> Result<()> {
         let (payload, key) = (job.json(), job.sequence_key());
         match self {
-            Self::Lapin { channel, .. } => {
+            Self::Lapin { channels, .. } => {
+                let channel = &channels[job.id as usize % channels.len()];
                 let mut properties = BasicProperties::default().with_delivery_mode(2);
-                if let Some(key) = key {
+                // shove reads the key from the routing key, and ruststream from a header.
+                let (exchange, route) = key.as_deref().map_or(("", queue), |key| (queue, key));
+                if let Some(key) = key.as_deref() {
                     let mut headers = FieldTable::default();
                     let name = ruststream_lapin::PARTITION_KEY_HEADER;
                     headers.insert(name.into(), AMQPValue::LongString(key.into()));
                     properties = properties.with_headers(headers);
                 }
                 let options = BasicPublishOptions::default();
-                let sent =
-                    channel.basic_publish("".into(), queue.into(), options, &payload, properties).await?;
+                let sent = channel
+                    .basic_publish(exchange.into(), route.into(), options, &payload, properties)
+                    .await?;
                 ensure!(sent.await?.is_ack(), "the broker refused a message");
             }
             Self::Rdkafka(producer) => {
@@ -105,7 +124,7 @@ impl Producer {
 
 /// No key occurs twice among the messages that are under way, so each key's are stored in order.
 pub async fn fill(run: &Run, queues: &[String]) -> Result<()> {
-    let (producer, load) = (Producer::new(run.broker).await?, &run.load);
+    let (producer, load) = (Producer::new(run.broker, &Raw::Direct).await?, &run.load);
     let step = load.keys.unwrap_or(u64::MAX).min(5000);
     for start in (0..load.messages).step_by(step as usize) {
         let jobs = (start..load.messages.min(start + step)).map(|id| Job::new(id, load));

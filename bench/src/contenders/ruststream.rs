@@ -54,17 +54,14 @@ impl Contender for Ruststream {
 
     async fn consume(&self, run: &'static Run, tally: &'static Tally) -> Result<()> {
         let adapter = Adapter(Handler::new(run, tally).await?);
-        let workers = NonZeroUsize::try_from(crate::knob(
-            "W",
-            match (run.broker, run.load.handler) {
-                // A lane holds one waiting message, and a full one stops them all. So keys should seldom share.
-                _ if run.load.keys.is_some() => 16_384,
-                // Its acknowledgement is a local write, so handing over to a worker would only cost.
-                (Broker::Kafka, trial::Handler::Empty) => 1,
-                // A worker awaits its acknowledgement, so it takes many to overlap them.
-                _ => 256,
-            },
-        ))?;
+        let workers = NonZeroUsize::try_from(match (run.broker, run.load.handler) {
+            // A lane holds one waiting message, and a full one stops them all. So keys should seldom share.
+            _ if run.load.keys.is_some() => 16_384,
+            // Its acknowledgement is a local write, so handing over to a worker would only cost.
+            (Broker::Kafka, trial::Handler::Empty) => 1,
+            // A worker awaits its acknowledgement, so it takes many to overlap them. 16 and 1,024 are slower.
+            _ => 256,
+        })?;
         macro_rules! serve {
             ($broker:expr, $source:expr) => {{
                 let subscriber = subscriber($source, adapter);
@@ -86,6 +83,9 @@ impl Contender for Ruststream {
             // Its default commits a message before it is handled, so that a crash would lose it.
             let topic = KafkaTopic::new(&run.name).group(&run.name).commit(Commit::Tracked);
             let topic = topic.start(StartOffset::Earliest).lane_key(LaneKey::RecordKey);
+            // In order, short fetches mix the partitions, so that a key comes up again later.
+            let fetch = if run.load.keys.is_some() { 64 << 10 } else { 1 << 20 };
+            let topic = topic.config("fetch.message.max.bytes", fetch.to_string());
             serve!(kafka()?, topic.config(raw::FETCH.0, raw::FETCH.1));
         }
         Ok(())
@@ -93,6 +93,7 @@ impl Contender for Ruststream {
 }
 
 fn kafka() -> Result<KafkaBroker> {
-    let broker = KafkaBroker::new([plain::kafka_server()?]);
-    Ok(raw::PRODUCER.into_iter().fold(broker, |broker, (name, value)| broker.producer_config(name, value)))
+    let broker =
+        KafkaBroker::new([plain::kafka_server()?]).producer_config("linger.ms", raw::LINGER_MS.to_string());
+    Ok(raw::DURABLE.into_iter().fold(broker, |broker, (name, value)| broker.producer_config(name, value)))
 }

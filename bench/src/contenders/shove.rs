@@ -73,8 +73,8 @@ impl Contender for Shove {
     async fn publisher(&self, run: &'static Run) -> Result<Publish> {
         NAME.get_or_init(|| &run.name);
         Ok(if run.broker == Broker::Rabbit {
-            let publisher =
-                RabbitMqPublisher::with_channel_count(rabbit().await?, crate::knob("CH", 1)).await?;
+            // Its default of four channels beats one.
+            let publisher = RabbitMqPublisher::new(rabbit().await?).await?;
             publish_with(
                 publisher,
                 |publisher, job| async move { Ok(publisher.publish::<Jobs>(&job).await?) },
@@ -91,17 +91,17 @@ impl Contender for Shove {
     async fn consume(&self, run: &'static Run, tally: &'static Tally) -> Result<()> {
         NAME.get_or_init(|| &run.name);
         let (handler, ordered) = (Handler::new(run, tally).await?, run.load.keys.is_some());
-        let consumers = match (run.broker, ordered) {
+        let window = raw::window(&run.load);
+        let (consumers, prefetch) = match (run.broker, ordered) {
             // It runs a consumer for each shard by itself, with a lane for each key.
-            (Broker::Rabbit, true) => 1,
-            // Each consumer awaits its acknowledgements one by one, so it takes many to overlap them.
-            (Broker::Rabbit, false) => crate::knob("N", 32) as u16,
+            (Broker::Rabbit, true) => (1, window),
+            // A consumer awaits its acknowledgements one by one. From 8 to 32 overlap them equally well.
+            (Broker::Rabbit, false) => (16, window / 16),
             // In order a consumer runs one message at a time, so each partition gets its own.
-            (_, true) => PARTITIONS,
-            // More would only add a rebalance: one already runs its handlers on all cores.
-            (_, false) => 1,
+            (_, true) => (PARTITIONS, 1),
+            // Eight consumers are slower, as they rebalance. The prefetch only counts handlers here.
+            (_, false) => (1, 32),
         };
-        let prefetch = crate::knob("P", (raw::window(&run.load) / consumers).into()) as u16;
         if run.broker == Broker::Rabbit {
             let client = rabbit().await?;
             let consume = |_| {
@@ -141,10 +141,10 @@ async fn rabbit() -> Result<RabbitMqClient> {
     Ok(RabbitMqClient::connect(&RabbitMqConfig::new(plain::rabbit_url()?)).await?)
 }
 
-/// It always sets `acks=all` and idempotence. Not lingering is best for the same reason as in raw code.
+/// It always sets `acks=all` and idempotence. It has no setting for fetching.
 async fn kafka() -> Result<KafkaClient> {
     Ok(KafkaClient::connect(
-        &KafkaConfig::new(plain::kafka_server()?).with_producer_linger_ms(crate::knob("L", 0) as u32),
+        &KafkaConfig::new(plain::kafka_server()?).with_producer_linger_ms(raw::LINGER_MS),
     )
     .await?)
 }

@@ -44,7 +44,7 @@ pub fn all() -> Vec<Workload> {
     for broker in [Rabbit, Kafka] {
         let latency = |name, figure| {
             (Workload::new(name, &Latency, broker, Load::new(Handler::Empty, 400)))
-                .with(Role::Other, "raw", |trial| trial.contender = &Raw)
+                .with(Role::Other, "raw", |trial| trial.contender = &Raw::Direct)
                 .figure(Figure::cost(figure, "ms"))
                 .target("within 1 ms")
         };

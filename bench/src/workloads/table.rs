@@ -1,5 +1,6 @@
 //! The main table: the ledger, order, draining and publishing, beside every other contender.
 
+use std::ops::RangeInclusive;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -14,7 +15,7 @@ use crate::tally::Tally;
 use crate::trial::{Broker, Handler, Load, Method, Run, Sample};
 use crate::{clock, database, plain};
 
-const OTHERS: [&dyn Contender; 4] = [&Raw, &Shove, &Ruststream, &Apalis];
+const OTHERS: [&dyn Contender; 4] = [&Raw::Direct, &Shove, &Ruststream, &Apalis];
 /// The tasks that publish at once, each awaiting its confirmation before its next call.
 const CALLERS: usize = 1024;
 
@@ -39,7 +40,7 @@ pub fn all() -> Vec<Workload> {
             (consume("ledger-batch-raw", batch).target("ratio 0.9")).with(
                 Role::Other,
                 "raw-batched",
-                |trial| trial.contender = &Raw,
+                |trial| trial.contender = &Raw::Direct,
             ),
             (beside(ordered_grouped, ordered).target("ratio 2")).with(
                 Role::Aside,
@@ -48,7 +49,8 @@ pub fn all() -> Vec<Workload> {
             ),
             beside(consume("drain", bulk(broker)), bulk(broker)).target("ratio 0.9"),
             beside(Workload::new("publish", &Publish, broker, bulk(broker)), bulk(broker))
-                .target("ratio 0.9"),
+                .target("ratio 0.9")
+                .with(Role::Other, Raw::Bulk.name(), |trial| trial.contender = &Raw::Bulk),
         ]
     });
     rows.map(|workload| Workload { main: true, ..workload }).collect()
@@ -82,7 +84,7 @@ impl Method for Consume {
             database::verify(run, sample.cut_off_at.unwrap_or(run.load.messages)).await?;
         }
         if sample.cut_off_at.is_none() {
-            expect_backlog(run, 0).await?;
+            expect_between(run, 0..=run.contender.slack(run)).await?;
         }
         Ok(())
     }
@@ -113,9 +115,13 @@ pub async fn beside_consumer(
 }
 
 pub async fn expect_backlog(run: &Run, expected: u64) -> Result<()> {
+    expect_between(run, expected..=expected).await
+}
+
+async fn expect_between(run: &Run, expected: RangeInclusive<u64>) -> Result<()> {
     let backlog = || run.contender.backlog(run);
-    let reached = plain::until(async || Ok(backlog().await? == expected)).await?;
-    ensure!(reached, "the broker holds {} messages, not {expected}", backlog().await?);
+    let reached = plain::until(async || Ok(expected.contains(&backlog().await?))).await?;
+    ensure!(reached, "the broker holds {} messages, not {expected:?}", backlog().await?);
     Ok(())
 }
 
@@ -150,10 +156,8 @@ impl Method for Publish {
     }
 
     async fn verify(&self, run: &Run, sample: &Sample) -> Result<()> {
-        let Some(done) = sample.cut_off_at else { return expect_backlog(run, run.load.messages + 1).await };
-        let stored = run.contender.backlog(run).await?;
-        ensure!(stored > done, "{done} messages were confirmed, but the broker holds {stored}");
-        Ok(())
+        let Load { messages, .. } = run.load;
+        expect_between(run, sample.cut_off_at.unwrap_or(messages) + 1..=messages + 1).await
     }
 
     fn publishes(&self) -> bool {

@@ -25,8 +25,8 @@ pub fn all() -> Vec<Workload> {
         Workload::new(name, &Review, Memory, stored(100_000)).figure(Figure::rate(figure, "records/s")).once()
     };
     let mut rows = vec![
-        Workload::new("width-external", &Consume, Rabbit, Load::new(Handler::External, 12_000)),
-        Workload::new("width-sqlite", &Consume, Rabbit, Load::new(Handler::Sqlite, 6000)),
+        Workload::new("width-external", &Consume, Rabbit, Load::new(Handler::External, 12_000)).once(),
+        Workload::new("width-sqlite", &Consume, Rabbit, Load::new(Handler::Sqlite, 6000)).once(),
         review("width-review-list", "list_rate"),
         review("width-review-replay", "rate"),
         (Workload::new("width-prune", &Prune, Memory, Load { ledger_rows: 1_000_000, ..stored(1_000_000) }))
