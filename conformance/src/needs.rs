@@ -124,11 +124,12 @@ fn kept(report: &Report, broker: &BrokerFindings, promise: Promise) -> Judgement
             (false, Basis::Measured, format!("it cannot do {}", names(Verdict::Unsupported)))
         }
         Verdict::NotRun => (false, Basis::NotRun, "no scenario for it was run".into()),
-        verdict @ (Verdict::Native | Verdict::Emulated) => {
-            let mut why = format!("{} passed, {}", count(tally.passed(), "scenario"), verdict.label());
-            for (verdict, word) in [(Verdict::Unsupported, "unsupported"), (Verdict::NotRun, "not run")] {
+        Verdict::Native | Verdict::Emulated => {
+            let (passed, native) = (count(tally.passed(), "scenario"), tally.count(Verdict::Native));
+            let mut why = format!("{passed} passed ({native} native)");
+            for verdict in [Verdict::Unsupported, Verdict::NotRun] {
                 if tally.count(verdict) > 0 {
-                    why += &format!("; {word}: {}", names(verdict));
+                    why += &format!("; {}: {}", verdict.label(), names(verdict));
                 }
             }
             (true, Basis::Measured, why)

@@ -60,11 +60,12 @@ impl Tally<'_> {
         self.count(Verdict::Native) + self.count(Verdict::Emulated)
     }
 
-    /// One failure outweighs every pass. Whose mechanism it is shows in the scenarios that looked at the
-    /// bare broker, since nearly every promise has others that only onceq can pass.
+    /// One failure outweighs every pass. Whose mechanism it is shows in the scenarios about the bare
+    /// broker, since nearly every promise has others that only onceq can pass.
     pub(crate) fn verdict(&self) -> Verdict {
         use Verdict::*;
-        let bare = Tally(self.0.iter().copied().filter(|cell| cell.bare.is_some()).collect());
+        let bare =
+            Tally(self.0.iter().copied().filter(|cell| cell.scenario.starts_with("broker/")).collect());
         let telling = if bare.passed() > 0 && self.count(Failed) == 0 { &bare } else { self };
         let mut weightiest = [Failed, Emulated, Native, NotRun, Unsupported].into_iter();
         weightiest.find(|&verdict| telling.count(verdict) > 0).unwrap_or(NotRun)

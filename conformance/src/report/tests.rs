@@ -111,8 +111,8 @@ fn the_bare_broker_decides_how_a_promise_is_kept_and_any_failure_breaks_it() {
     use Verdict::*;
     let sum = |cells: [(Verdict, bool); 2]| {
         let cell = sample("").findings.results.remove(0);
-        let cells =
-            cells.map(|(verdict, bare)| Cell { verdict, bare: bare.then(String::new), ..cell.clone() });
+        let name = |bare| if bare { "broker/order" } else { "order/retry" }.into();
+        let cells = cells.map(|(verdict, bare)| Cell { verdict, scenario: name(bare), ..cell.clone() });
         Tally(cells.iter().collect()).verdict()
     };
     assert_eq!(sum([(Native, true), (Emulated, false)]), Native);
