@@ -34,7 +34,8 @@ impl Judgement {
     }
 }
 
-pub(crate) fn judge(history: &History) -> Judgement {
+/// A history that is `cut_short` proves no loss: its messages had no chance to end.
+pub(crate) fn judge(history: &History, cut_short: bool) -> Judgement {
     let mut judgement = Judgement::default();
     let mut lines = Lines::of(&history.sent);
     let (sent, mut ended) = (index(history), HashSet::new());
@@ -61,7 +62,7 @@ pub(crate) fn judge(history: &History) -> Judgement {
             judgement.faults.push(format!("{} took effect ahead of an earlier message of its key", event.id));
         }
     }
-    for message in unfinished(history, Step::InReview) {
+    for message in unfinished(history, Step::InReview).into_iter().filter(|_| !cut_short) {
         judgement.lost += 1;
         judgement.faults.push(format!("{} was confirmed, and is neither applied nor in review", message.id));
     }
@@ -167,7 +168,7 @@ mod tests {
     }
 
     fn counts(history: &History) -> (u64, u64, u64, usize) {
-        let Judgement { lost, duplicated, reordered, faults, .. } = judge(history);
+        let Judgement { lost, duplicated, reordered, faults, .. } = judge(history, false);
         (lost, duplicated, reordered, faults.len())
     }
 
@@ -175,6 +176,11 @@ mod tests {
     fn a_workers_word_for_review_is_not_enough() {
         assert_eq!(counts(&history(&["a"], &[("a", Step::Parked)])), (1, 0, 0, 1));
         assert_eq!(counts(&history(&["a"], &[("a", Step::Examined), ("a", Step::InReview)])), (0, 0, 0, 0));
+    }
+
+    #[test]
+    fn a_history_that_was_cut_short_shows_no_loss() {
+        assert_eq!(judge(&history(&["a"], &[]), true), Judgement::default());
     }
 
     #[test]
@@ -188,7 +194,7 @@ mod tests {
         let mut twice = history(&["a", "A"], &[("a", Step::Effect), ("A", Step::Effect)]);
         assert_eq!(counts(&twice), (0, 1, 0, 1));
         twice.may_repeat = true;
-        assert_eq!(judge(&twice), Judgement { repeated: 1, ..Judgement::default() });
+        assert_eq!(judge(&twice, false), Judgement { repeated: 1, ..Judgement::default() });
     }
 
     #[test]

@@ -38,7 +38,7 @@ pub(crate) enum Company {
     Crowd,
     /// It times something, or must keep a short lease, so only others that mostly wait.
     Calm,
-    /// It measures a rate, or restarts the broker.
+    /// It measures a rate, takes all that the machine has, or restarts the broker.
     Alone,
 }
 

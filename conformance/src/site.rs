@@ -10,13 +10,13 @@ use futures_util::future::join_all;
 use onceq::backend::Backend;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use crate::checker::{Judgement, judge};
 use crate::dialect::Dialect;
 use crate::scenario::{Company, Kept, Scenario, Stores, not_run};
-use crate::stage::{PostgresServer, Props, Stage, StoreKind};
+use crate::stage::{PostgresServer, Props, Stage, Stall, StoreKind};
 use crate::worker::Kit;
 use crate::{BrokerFindings, Cell, Launcher, Target, Verdict};
 
@@ -24,6 +24,8 @@ use crate::{BrokerFindings, Cell, Launcher, Target, Verdict};
 const STAGES: usize = 20;
 /// Each takes about six connections, of the 100 that Postgres allows by default.
 const POSTGRES_STAGES: usize = 9;
+const TICK: Duration = Duration::from_millis(10);
+const LONGEST_DOOR_WAIT: Duration = Duration::from_secs(3);
 /// A scenario may take this many times the bound of one wait.
 const WAITS: u32 = 6;
 
@@ -41,6 +43,7 @@ pub(crate) struct Site {
     cancel: CancellationToken,
     stages: Semaphore,
     postgres_stages: Semaphore,
+    door: tokio::sync::Mutex<()>,
 }
 
 /// One scenario with one store.
@@ -88,6 +91,7 @@ impl Site {
             cancel,
             stages,
             postgres_stages,
+            door: Default::default(),
         };
         Ok(Arc::new(site))
     }
@@ -121,11 +125,13 @@ impl Site {
     async fn run(self: Arc<Self>, scenario: Arc<Scenario>, store: Option<StoreKind>) -> Run {
         let connections = u32::from(store == Some(StoreKind::Postgres));
         let _room = (self.postgres_stages.acquire_many(connections).await, self.stages.acquire().await);
+        self.cancel.run_until_cancelled(self.await_a_lull()).await;
         let (props, began) = (Props::new(self.clone()), Instant::now());
         let played = self.cancel.run_until_cancelled(self.play(&props, &scenario, store)).await;
         let played = played.unwrap_or_else(|| not_run(CANCELLED));
-        let (mut judgement, mut evidence) =
-            (props.script.read(judge), std::mem::take(&mut *props.notes.lock()));
+        let cut_short = played.as_ref().is_err_and(|error| !error.is::<Stall>());
+        let mut judgement = props.script.read(|history| judge(history, cut_short));
+        let mut evidence = std::mem::take(&mut *props.notes.lock());
 
         let failed = |how| Kept { verdict: Verdict::Failed, how };
         let kept = match played.map_err(|error| error.downcast::<Kept>()) {
@@ -150,6 +156,19 @@ impl Site {
             bare: props.bare.lock().take(),
             evidence,
             seconds: began.elapsed().as_secs_f64(),
+        }
+    }
+
+    /// Stages start one at a time, and only while timers are on time. On a busy machine fewer then run at
+    /// once, where a fixed number would starve each other's leases.
+    async fn await_a_lull(&self) {
+        let _turn = self.door.lock().await;
+        let began = Instant::now();
+        let mut punctual = 0;
+        while punctual < 3 && began.elapsed() < LONGEST_DOOR_WAIT {
+            let asked = Instant::now();
+            sleep(TICK).await;
+            punctual = if asked.elapsed() < 2 * TICK { punctual + 1 } else { 0 };
         }
     }
 

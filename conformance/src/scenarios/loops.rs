@@ -27,7 +27,8 @@ pub(super) fn rows() -> Vec<Scenario> {
             .does("A backlog of 64 MiB, and handlers that are blocked")
             .expects("the worker's memory levels off")
             .kills()
-            .slow(),
+            .slow()
+            .alone(),
         row("strangers", strangers, &[Review, NoLoss])
             .does("Plain text, `null` and an SNS wrapper come among good messages")
             .expects("each is reviewed once; the good ones run")

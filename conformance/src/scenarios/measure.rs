@@ -21,7 +21,7 @@ pub(super) fn rows() -> Vec<Scenario> {
             .expects("each arrives; the time from publish to handler is measured")
             .alone(),
         row("redelivery-time", redelivery_time, &[Redelivery])
-            .does("Kill a worker that has a 2 s lease, three times, with another standing by")
+            .does("Kill a worker that has a 3 s lease, three times, with another standing by")
             .expects("its message starts again; the time is measured")
             .kills()
             .calm(),

@@ -18,7 +18,7 @@ use crate::scenario::{Scenario, not_run};
 use crate::worker::{self, Brief, Cue, Handler, Host, Kit, Order, Report, Role, Signal};
 
 /// Where a scenario waits for a lease to end.
-const SHORT_LEASE: Duration = Duration::from_secs(2);
+const SHORT_LEASE: Duration = Duration::from_secs(3);
 /// Elsewhere, a busy machine must not cost a worker its lease.
 const LONG_LEASE: Duration = Duration::from_secs(15);
 

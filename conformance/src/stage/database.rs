@@ -164,8 +164,8 @@ impl Database {
     async fn run(&self, sql: String) -> Result<()> {
         let sql = sqlx::raw_sql(AssertSqlSafe(sql));
         match &self.handle {
-            Handle::Postgres { store, .. } => drop(sql.execute(store.pool()).await?),
-            Handle::Sqlite { store, .. } => drop(sql.execute(store.pool()).await?),
+            Handle::Postgres { store, .. } => _ = sql.execute(store.pool()).await?,
+            Handle::Sqlite { store, .. } => _ = sql.execute(store.pool()).await?,
         }
         Ok(())
     }
@@ -173,17 +173,19 @@ impl Database {
 
 impl UserTransaction {
     pub(crate) async fn enqueue(&mut self, entry: OutboxEntry) -> Result<()> {
-        Ok(match self {
+        match self {
             Self::Postgres(store, transaction) => store.enqueue(transaction, entry).await?,
             Self::Sqlite(store, transaction) => store.enqueue(transaction, entry).await?,
-        })
+        }
+        Ok(())
     }
 
     pub(crate) async fn commit(self) -> Result<()> {
-        Ok(match self {
+        match self {
             Self::Postgres(_, transaction) => transaction.commit().await?,
             Self::Sqlite(_, transaction) => transaction.commit().await?,
-        })
+        }
+        Ok(())
     }
 }
 

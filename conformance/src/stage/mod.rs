@@ -23,6 +23,7 @@ pub(crate) use database::{Database, PostgresServer, StoreKind};
 pub(crate) use mail::{errand, ids, numbered};
 pub(crate) use props::Props;
 pub(crate) use script::Script;
+pub(crate) use waits::Stall;
 
 use crate::dialect::{Dialect, Feature};
 use crate::history::{Event, Step};

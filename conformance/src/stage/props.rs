@@ -1,5 +1,6 @@
 //! Everything that a scenario has made, so that it is removed however the scenario ends.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -110,8 +111,10 @@ impl Props {
         for address in &addresses {
             results.push(bounded(async { Ok(self.site.backend.delete(address).await?) }).await);
         }
-        if self.site.dialect == Dialect::Rabbit && !addresses.is_empty() {
-            results.push(bounded(rabbit::sweep(&self.site.target.url, &self.namespace)).await);
+        // A reconciler's canary has a namespace of its own.
+        let namespaces: BTreeSet<_> = addresses.iter().map(Address::namespace).collect();
+        for namespace in namespaces.into_iter().filter(|_| self.site.dialect == Dialect::Rabbit) {
+            results.push(bounded(rabbit::sweep(&self.site.target.url, namespace)).await);
         }
         let database = self.database.lock().take();
         if let Some(database) = database {

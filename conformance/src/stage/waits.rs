@@ -1,5 +1,6 @@
 //! Waiting for the history to show something. The bound on a wait is generous: only a stall reaches it.
 
+use std::fmt;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
@@ -17,6 +18,19 @@ const POLL: Duration = Duration::from_millis(250);
 /// `Err` says what is still awaited.
 type Awaited<T> = Result<T, String>;
 
+/// A wait that ran out.
+#[derive(Debug)]
+pub(crate) struct Stall {
+    patience: Duration,
+    what: String,
+}
+
+impl fmt::Display for Stall {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "waited {:?} for {}", self.patience, self.what)
+    }
+}
+
 impl Stage {
     pub(crate) async fn poll<T, F>(&self, look: impl Fn() -> F) -> Result<T>
     where
@@ -32,7 +46,7 @@ impl Stage {
             let changed = self.script.changed.notified();
             match look().await? {
                 Ok(found) => return Ok(found),
-                Err(what) if began.elapsed() > patience => bail!("waited {patience:?} for {what}"),
+                Err(what) if began.elapsed() > patience => bail!(Stall { patience, what }),
                 Err(_) => drop(timeout(POLL, changed).await),
             }
             sleep(GATHER).await;
@@ -46,7 +60,7 @@ impl Stage {
     /// Fails if the broker or the engine leaves `call` hanging.
     pub(crate) async fn soon<T>(&self, what: &str, call: impl Future<Output = T>) -> Result<T> {
         let Ok(answer) = timeout(self.site.patience, call).await else {
-            bail!("waited {:?} for {what}", self.site.patience)
+            bail!(Stall { patience: self.site.patience, what: what.into() })
         };
         Ok(answer)
     }

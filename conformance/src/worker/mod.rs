@@ -57,8 +57,10 @@ pub(crate) struct Brief {
 #[derive(Clone)]
 pub(crate) struct Kit {
     pub connector: Arc<dyn Connector>,
-    pub wrap_store: Arc<dyn Fn(Arc<dyn Store>) -> Arc<dyn Store> + Send + Sync>,
+    pub wrap_store: Arc<WrapStore>,
 }
+
+type WrapStore = dyn Fn(Arc<dyn Store>) -> Arc<dyn Store> + Send + Sync;
 
 impl Kit {
     pub(crate) fn new(connector: impl Connector) -> Self {
