@@ -15,9 +15,16 @@ async fn main() -> Result<(), BoxError> {
     if env::args().any(|argument| argument == "--group-commit") {
         consumer = consumer.group_commit();
     }
+    // Only the ordered runs kill workers, and they must not wait long for the dead.
+    consumer = match (queue.is_ordered(), queue.bus().capabilities().broker) {
+        (false, _) => consumer,
+        // Each renewal is a request there, so a short lease needs a small window.
+        (true, "sqs") => consumer.lease(Duration::from_secs(6)).max_in_flight(100),
+        (true, _) => consumer.lease(Duration::from_secs(3)),
+    };
     let test_ended = async { drop(tokio::io::copy(&mut tokio::io::stdin(), &mut tokio::io::sink()).await) };
     let retry = Retry::delays([Duration::from_millis(200)]);
-    consumer.retry(retry).lease(Duration::from_secs(3)).run_until(test_ended).await?;
+    consumer.retry(retry).run_until(test_ended).await?;
     Ok(())
 }
 
