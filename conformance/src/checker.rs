@@ -34,7 +34,7 @@ impl Judgement {
     }
 }
 
-/// A history that is `cut_short` proves no loss: its messages had no chance to end.
+/// In a history that is `cut_short` messages had no chance to end, so only a record that never was is a loss.
 pub(crate) fn judge(history: &History, cut_short: bool) -> Judgement {
     let mut judgement = Judgement::default();
     let mut lines = Lines::of(&history.sent);
@@ -62,7 +62,10 @@ pub(crate) fn judge(history: &History, cut_short: bool) -> Judgement {
             judgement.faults.push(format!("{} took effect ahead of an earlier message of its key", event.id));
         }
     }
-    for message in unfinished(history, Step::InReview).into_iter().filter(|_| !cut_short) {
+    let is_lost = |Sent { id, .. }: &&Sent| {
+        !cut_short || history.has(id, Step::Parked) && !history.has(id, Step::Examined)
+    };
+    for message in unfinished(history, Step::InReview).into_iter().filter(is_lost) {
         judgement.lost += 1;
         judgement.faults.push(format!("{} was confirmed, and is neither applied nor in review", message.id));
     }
@@ -179,7 +182,8 @@ mod tests {
     }
 
     #[test]
-    fn a_history_that_was_cut_short_shows_no_loss() {
+    fn a_history_that_was_cut_short_loses_only_missing_records() {
+        assert_eq!(judge(&history(&["a"], &[("a", Step::Parked)]), true).lost, 1);
         assert_eq!(judge(&history(&["a"], &[]), true), Judgement::default());
     }
 

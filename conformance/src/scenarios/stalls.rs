@@ -274,14 +274,14 @@ async fn drifted_queue(s: Stage) -> Result<Kept> {
 }
 
 async fn short_delay_after_long(s: Stage) -> Result<Kept> {
-    s.worker().await?;
+    s.warm_up(&[&s.worker().await?]).await?;
     let long = super::ledger::wait_out(&s, "long", ms(10_000));
     let short = async {
         s.seen("long", Published).await?;
         super::ledger::wait_out(&s, "short", ms(1000)).await
     };
     let (_, late) = tokio::try_join!(long, short)?;
-    let is_first = s.all(Started).first().is_some_and(|start| start.id == "short");
+    let is_first = s.seen("short", Started).await?.at < s.seen("long", Started).await?.at;
     ensure!(is_first, "short waited for long, and was {late:.1?} late");
     s.note(format!("the short one was {late:.1?} late"));
     s.by_waiting()
