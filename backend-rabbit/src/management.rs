@@ -82,8 +82,9 @@ impl Management {
         let Some(base) = settings.management.clone() else { return Ok(None) };
         let build = || {
             // The credentials go to the named server and nowhere else, as they do over AMQP.
-            let mut client =
-                Client::builder().timeout(PATIENCE).no_proxy().redirect(redirect::Policy::none());
+            let client = Client::builder().timeout(PATIENCE).no_proxy().redirect(redirect::Policy::none());
+            // The server closes idle connections within seconds, and a request that meets that moment fails.
+            let mut client = client.pool_max_idle_per_host(0);
             if base.scheme() == "http" {
                 // Loading the system's roots is slow, and fails where there are none.
                 return client.tls_certs_only([]).build();
