@@ -161,7 +161,8 @@ async fn paused_partition(s: Stage) -> Result<Kept> {
     s.fault("a consumer comes and goes");
     let role = Role { concurrency: 1, max_in_flight: 2, ..s.role() };
     let gate = s.hold_all(Started);
-    s.publish(&ids("m", 64)).await?;
+    // Keys put some in every partition, so any share has work.
+    s.publish(ids("m", 64).iter().map(|id| errand(id).in_sequence(id, None))).await?;
     s.start(role.clone()).await?;
     s.seen_any(Received, 2).await?;
     let visitor = s.start(Role { grace: ms(0), ..role }).await?;
